@@ -4,12 +4,16 @@ A run may read other runs' checkpoints: the one that it starts from (``model.pre
 distillation. The reading run puts a *hold* on each: a file in the checkpoint's ``holds/`` folder, named after the
 reading run's id. The run that owns the checkpoint does not prune it while any hold is there. Throughout this module,
 `config` is the reading run's.
+
+A run also holds its own checkpoints until a side job has scored them on ``benchmarks.tasks``.
 """
 
 from __future__ import annotations
 
 import socket
+import time
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from k3train.checkpoint.store.tiers import FOLDER_NAME, HOLDS, MANIFEST, MILESTONE, PIN, Checkpoint, Tier
@@ -17,9 +21,19 @@ from k3train.config import Config
 from k3train.errors import InputError
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import LocalPath, StoragePath, locate
-from k3train.storage.records import RecordFormat
+from k3train.storage.records import Count, Moment, RecordFormat
 
 _FORMAT = RecordFormat(version=1)
+BENCHMARKS = "benchmarks"  # The holder of a checkpoint that awaits its scores.
+BENCHMARK_HOLD = f"{HOLDS}/{BENCHMARKS}.json"
+
+
+@dataclass(frozen=True)
+class BenchmarkHold:
+    """The hold on a checkpoint that awaits its scores. It is also the request for them."""
+
+    time: Moment
+    earlier_tries: Count = 0  # The side jobs that the checkpoint had before this request.
 
 
 def checkpoints_needed(config: Config) -> list[str]:
@@ -95,7 +109,7 @@ def release_hold(config: Config, path: str) -> None:
 
 
 def holders(checkpoint: Checkpoint) -> list[str]:
-    """Returns the directories of the runs that hold a checkpoint."""
+    """Returns the directories of the runs that hold a checkpoint, and `BENCHMARKS` if it awaits its scores."""
     folder = checkpoint.folder / HOLDS
     found = []
     for name in folder.names():
@@ -107,6 +121,40 @@ def holders(checkpoint: Checkpoint) -> list[str]:
 def end_holds(checkpoint: Checkpoint) -> None:
     """Ends all holds on a checkpoint. It is for when the runs that made them have been given up."""
     (checkpoint.folder / HOLDS).remove_tree()
+
+
+def hold_if_due_for_benchmarks(config: Config, checkpoint: Checkpoint) -> None:
+    """Holds the run's own checkpoint if it is to be scored. It is called before the commit, so no pruning comes first.
+
+    Like a milestone, the first checkpoint at or after each multiple of an interval is due. So is the last step's.
+    """
+    if not config.benchmarks.tasks:
+        return
+    step = checkpoint.step
+    intervals = filter(None, (config.checkpoint.keep_every_steps, config.benchmarks.every_steps))
+    with suppress(OSError, InputError):  # The save matters more.
+        before = [other for other in Tier.shared(RunDir(config.run.dir)).folders() if other.step < step]
+        previous = next((other.step for other in reversed(before) if other.is_committed()), 0)
+        if step == config.train.steps or any(previous // every < step // every for every in intervals):
+            hold_for_benchmarks(checkpoint)
+
+
+def hold_for_benchmarks(checkpoint: Checkpoint, earlier_tries: int = 0) -> None:
+    """Asks for a checkpoint's scores, and keeps it from being pruned until then."""
+    hold = BenchmarkHold(time.time(), earlier_tries)
+    _FORMAT.write(checkpoint.folder / BENCHMARK_HOLD, {"dir": BENCHMARKS, **asdict(hold)})
+
+
+def benchmark_hold(checkpoint: Checkpoint) -> BenchmarkHold | None:
+    """Returns the hold of a checkpoint that awaits its scores. A damaged one is as old as its file."""
+    file = Path(checkpoint.folder.path, BENCHMARK_HOLD)
+    try:
+        # Listing, unlike a look-up, is not answered from NFS's cache of missing names.
+        if file.name not in (checkpoint.folder / HOLDS).names():
+            return None
+        return _FORMAT.read_informational(locate(file), BenchmarkHold) or BenchmarkHold(file.stat().st_mtime)
+    except FileNotFoundError:
+        return None
 
 
 def _named_checkpoints(config: Config) -> list[str]:
