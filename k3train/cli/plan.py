@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import gc
 import math
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -71,11 +72,18 @@ def plan(
     mtbf_hours: Annotated[float | None, _positive_option("Between faults, for one GPU. Default 50000.")] = None,
     restart_seconds: Annotated[float | None, _positive_option("From a fault to the next step. Default 600.")] = None,
     media_share: Annotated[float, typer.Option(min=0, max=1, help="The share of tokens that come from images.")] = 0.25,
+    price: Annotated[
+        float | None, _positive_option("Of a GPU-hour, in any currency. By default, budget.price.")
+    ] = None,
+    from_step: Annotated[
+        int | None, typer.Option(min=0, help="Count the days and tokens of the steps after this one.")
+    ] = None,
     json: Json = False,
 ) -> None:
-    """Rank the layouts that fit some GPUs. Overrides stay as typed; all else of the layout is searched.
+    """Rank the layouts that fit some GPUs, with the run's days and cost.
 
-    Exit status 1 means that none fits, or that a rehearsal failed or went over the GPU's memory.
+    Overrides stay as typed; all else of the layout is searched. Exit status 1 means that none fits, or that a rehearsal
+    failed or went over the GPU's memory.
     """
     from k3train.cli.render.plan import plan_text, rehearsal_text
     from k3train.workflows.plan import PlanJob
@@ -95,7 +103,16 @@ def plan(
         "host_memory_gib": host_memory,
         "host_budget_gib": host_memory,
     }
-    job = PlanJob(config, overrides, gpus=gpus, gpu=gpu, hardware=hardware, media_share=media_share)
+    job = PlanJob(
+        config,
+        overrides,
+        gpus=gpus,
+        gpu=gpu,
+        hardware=hardware,
+        media_share=media_share,
+        price=price,
+        from_step=from_step,
+    )
     if job.config.draft.tune:
         _plan_draft(job, rehearse=rehearse, json=json)
         return
@@ -106,7 +123,11 @@ def plan(
         raise InputError(result["given_fault"])
     details_given = (given or rehearse) and result["given"] is not None
     if not json:
-        say(plan_text(result, [config, *overrides], details_given=details_given))
+        say(
+            plan_text(
+                result, [config, *overrides], details_given=details_given, unicode="utf" in sys.stdout.encoding.lower()
+            )
+        )
     fits = bool(result["layouts"]) and (not given or result["given"]["fits"])
     rehearsal = job.rehearse(result, inform, given=details_given) if rehearse else None
     if rehearsal:

@@ -21,9 +21,9 @@ def report(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as one HTML file.")] = None,
 ) -> None:
     """Show where a run's time went, its incidents and its curves."""
+    from k3train.cli.render.report import as_text
     from k3train.monitoring.history import RunHistory
     from k3train.monitoring.report.report import Report
-    from k3train.monitoring.report.text import as_text
     from k3train.monitoring.state import RunState
     from k3train.oncall.status import status
     from k3train.rundir.salvage import find_run

@@ -44,7 +44,7 @@ def _repeated_sources(config: Config, state: DataState, step: int, find: Finder)
         # A phase reads the dataset from its own offset up to the next phase's.
         ends = [*(source.offset for source, _ in uses[fingerprint][1:]), read_at_end[fingerprint]]
         epochs = sum(
-            (end - source.offset) / _epoch_tokens(*find(path), source.tokens, seq_len)
+            (end - source.offset) / epoch_tokens(*find(path), source.tokens, seq_len)
             for (source, seq_len), end in zip(uses[fingerprint], ends, strict=True)
             if end > source.offset
         )
@@ -57,7 +57,7 @@ def _repeated_sources(config: Config, state: DataState, step: int, find: Finder)
     return warnings
 
 
-def _epoch_tokens(folder: StoragePath, manifest: Manifest, tokens: int, seq_len: int) -> int:
+def epoch_tokens(folder: StoragePath, manifest: Manifest, tokens: int, seq_len: int) -> int:
     """Returns the tokens in one epoch of a dataset's first `tokens`.
 
     For conversations, that is the total length of the packed rows, with padding and without those that are too long.

@@ -5,6 +5,8 @@ the kinds of those records decide its category. An attempt is one start of the r
 
 The durations of steps come from another clock than the records' timestamps, so the intervals need not add up to the
 wall-clock time. The report shows the difference as unexplained, and gives it to no category.
+
+An interval's GPU-hours are its length times the GPUs that the run held in it.
 """
 
 from __future__ import annotations
@@ -17,6 +19,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from k3train.config.parallel_checks import world_size
+from k3train.monitoring.budget.gpus import HOUR_SECONDS, attempt_config, gpus_held
 from k3train.monitoring.history import RunHistory
 from k3train.monitoring.metric_names import GOODPUT
 from k3train.monitoring.provenance import read_origin
@@ -43,11 +47,13 @@ LOST_TIME_CAUSES = {
     "shutdown": "leaving, after the last save",
 }
 CATEGORIES = ("training", *LOST_TIME_CAUSES, "stopped")
+_WITHOUT_GPUS = ("queue", "down", "stopped")  # The categories in which the run holds none.
 _INDEX = {name: index for index, name in enumerate(CATEGORIES)}
 _FAULT_CATEGORIES = {"hang": "hang", "spike": "rollback"}  # Any other class of fault is a crash.
 # A step is slow if it takes this many times the usual, and the excess is more than jitter.
 _SLOW_RATIO = 5
 _JITTER_SECONDS = 2.0
+_MOST_RANKS = 1 << 24  # An event with more is damaged.
 _OVERDUE_SECONDS = 30.0  # The least time without a step that can count as a hang.
 _STACK_DUMP_SECONDS = 10.0  # The longest time from asking the ranks for their stacks to declaring a hang.
 
@@ -68,6 +74,11 @@ class AttemptSpan:
     """The fault that ended it."""
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     """The time in each category, including the wait before the attempt."""
+    gpus: int = 0
+    """The GPUs that it held, with those of spare nodes."""
+
+    def gpu_hours(self, category: str) -> float:
+        return 0.0 if category in _WITHOUT_GPUS else self.seconds[category] * self.gpus / HOUR_SECONDS
 
 
 class _Intervals(NamedTuple):
@@ -76,6 +87,7 @@ class _Intervals(NamedTuple):
     ends: np.ndarray
     lengths: np.ndarray
     categories: np.ndarray  # Indices into CATEGORIES.
+    gpus: np.ndarray  # Those of the attempt that the interval belongs to, or comes before.
 
 
 class TimeBreakdown:
@@ -90,7 +102,8 @@ class TimeBreakdown:
         self._total_steps = total_steps
         self._now = time.time()
         self._submitted_at = _submission_times(history)
-        self._chunks = [_Intervals(np.empty(0), np.empty(0), np.empty(0, np.int8))]
+        self._chunks = [_Intervals(np.empty(0), np.empty(0), np.empty(0, np.int8), np.empty(0, np.int32))]
+        self._gpus_of_job: dict[tuple[str, int], int] = {}  # By its id and its number of ranks.
         self.rerun, self.undone = history.rerun_and_undone()
         self.attempts: list[AttemptSpan] = []
         self._add_attempts(state)
@@ -120,8 +133,23 @@ class TimeBreakdown:
         intended = self.wall_seconds - self.seconds["stopped"]
         return min(self.seconds["training"] / intended, 1.0) if intended > 0 else 0.0
 
+    @property
+    def gpu_hours(self) -> dict[str, float]:
+        """The GPU-hours of each category in which the run holds GPUs."""
+        held = (name for name in CATEGORIES if name not in _WITHOUT_GPUS)
+        return {name: sum((span.gpu_hours(name) for span in self.attempts), 0.0) for name in held}
+
     def seconds_until(self, timestamps: np.ndarray) -> dict[str, np.ndarray]:
         """Returns the cumulative seconds of each category at each of `timestamps`."""
+        return self._cumulative(timestamps, np.ones(len(self._intervals.ends), np.int8))
+
+    def gpu_hours_until(self, timestamps: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns what `gpu_hours` had come to at each of `timestamps`."""
+        totals = self._cumulative(timestamps, self._intervals.gpus)
+        return {name: total / HOUR_SECONDS for name, total in totals.items() if name not in _WITHOUT_GPUS}
+
+    def _cumulative(self, timestamps: np.ndarray, interval_weights: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns each category's sum of seconds up to each of `timestamps`, with a weight for each interval."""
         intervals = self._intervals
         totals = {}
         for name, index in _INDEX.items():
@@ -129,10 +157,12 @@ class TimeBreakdown:
             chosen = chosen[np.argsort(intervals.ends[chosen], kind="stable")]
             ends = np.append(intervals.ends[chosen], np.inf)
             lengths = np.append(intervals.lengths[chosen], 0)
+            weights = np.append(interval_weights[chosen], 0)
             # All intervals before the first unfinished one count in full, and that one as far as it has got.
             unfinished = np.searchsorted(ends, timestamps, side="right")
             elapsed = np.clip(timestamps - ends[unfinished] + lengths[unfinished], 0, None)
-            totals[name] = (np.cumsum(lengths) - lengths)[unfinished] + elapsed
+            weighted = weights * lengths
+            totals[name] = (np.cumsum(weighted) - weighted)[unfinished] + weights[unfinished] * elapsed
         return totals
 
     def _add_interval(self, span: AttemptSpan, category: str, start: float, end: float) -> None:
@@ -140,7 +170,8 @@ class TimeBreakdown:
 
     def _add_intervals(self, span: AttemptSpan, ends: np.ndarray, lengths: np.ndarray, categories: np.ndarray) -> None:
         kept = lengths > 0
-        self._chunks.append(_Intervals(ends[kept], lengths[kept], categories[kept].astype(np.int8)))
+        gpus = np.full(np.count_nonzero(kept), span.gpus, np.int32)
+        self._chunks.append(_Intervals(ends[kept], lengths[kept], categories[kept].astype(np.int8), gpus))
         totals = np.bincount(categories[kept], lengths[kept], len(CATEGORIES))
         for name, total in zip(CATEGORIES, totals, strict=True):
             span.seconds[name] += float(total)
@@ -187,6 +218,7 @@ class TimeBreakdown:
         tolerance = _JITTER_SECONDS if has_steps else 0
         fault = faults[-1] if faults and faults[-1].time >= last_progress - tolerance else None
         span = AttemptSpan(number, start.job if start else None, began, last_progress, "running", fault=fault)
+        span.gpus = self._gpus_of(number, start)
         if end := next((event for event in reversed(events) if isinstance(event, Ended)), None):
             span.end = end.kind
             span.ended = max(end.time, launcher.left)
@@ -206,6 +238,20 @@ class TimeBreakdown:
                 usual_step_seconds = self._add_steps(span, rows, ready_at, profiles)
         self._add_tail(span, last_progress, usual_step_seconds, was_ready=ready_at is not None)
         self.attempts.append(span)
+
+    def _gpus_of(self, number: int, start: Start | None) -> int:
+        """Returns the GPUs that an attempt held. All attempts of one job hold the same, so its config is read once."""
+        run = self._history.run
+        if start is None:
+            config = attempt_config(run, number)
+            return world_size(config) if config else 1
+        ranks = min(max(start.ranks, 1), _MOST_RANKS)
+        if start.job is None or start.job not in self._submitted_at:
+            return ranks
+        key = (start.job, ranks)
+        if key not in self._gpus_of_job and (config := attempt_config(run, number)):
+            self._gpus_of_job[key] = gpus_held(config, ranks, submitted=True)
+        return self._gpus_of_job.get(key, ranks)
 
     def _end_from_lease(self, number: int, fault: Faulted | None, last_progress: float) -> tuple[str, float]:
         """Returns how and when an attempt ended, from the state and heartbeat in its lease, if no event says."""

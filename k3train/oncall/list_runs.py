@@ -35,7 +35,7 @@ def list_runs(folder: str, depth: int) -> list[dict[str, Any]]:
     rows = []
     for run in runs:
         try:
-            rows.append(status(find_run(run.path), slurm_states.get))
+            rows.append(status(find_run(run.path), slurm_states.get, with_sources=False))
         except (K3Error, *UNREADABLE) as error:
             rows.append({"name": run.path.name, "dir": str(run), "state": "unreadable", "reason": str(error)})
     return sorted(rows, key=lambda row: (_STATE_ORDER.index(row["state"]), row.get("step_age_seconds") or 0))

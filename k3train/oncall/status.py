@@ -15,9 +15,13 @@ from typing import Any
 
 from k3train.checkpoint.store.tiers import Tier
 from k3train.config import Config
+from k3train.config.parallel_checks import world_size
 from k3train.config.phases import phase_at
 from k3train.launch.activity import ACTIVE, AskSlurm, RunActivity, activity, judged
 from k3train.launch.slurm.client import recorded_end
+from k3train.monitoring.budget.forecast import seconds_left
+from k3train.monitoring.budget.gpus import HOUR_SECONDS, gpus_held
+from k3train.monitoring.budget.sources import run_sources
 from k3train.monitoring.format import duration
 from k3train.monitoring.mlflow.url import mlflow_link
 from k3train.monitoring.primary_metric import POSTTRAINING_METRICS, primary_metric_key
@@ -32,6 +36,7 @@ from k3train.rundir.lease import Attempt
 from k3train.rundir.rollbacks import RollbackHistory, current_metrics_record, pending_rollback
 from k3train.rundir.salvage import last_known_config
 from k3train.rundir.timing import read_timing
+from k3train.storage.records import LATEST_TIME
 
 # A run is stalled after this many seconds without a step, or after this many usual step times if that is longer.
 _STALL_SECONDS = 30
@@ -40,13 +45,15 @@ _STALL_STEPS = 5
 _SLOW_WORK_STALL_SECONDS = 1800
 _SLOW_WORK_STALL_STEPS = 20
 _RECENT_STEPS = 50
+_VALIDATION_BYTES = 1 << 24  # How far back a validation is looked for. That is about 25,000 steps.
 
 
-def status(run: RunDir, ask_slurm: AskSlurm | None = None) -> dict[str, Any]:
+def status(run: RunDir, ask_slurm: AskSlurm | None = None, *, with_sources: bool = True) -> dict[str, Any]:
     """Returns what ``k3 status --json`` prints.
 
     A file that cannot be read loses only the keys that need it, and is named under ``unreadable``. `ask_slurm` replaces
-    the call to Slurm, for a caller that already knows the job's state.
+    the call to Slurm, for a caller that already knows the job's state. ``sources`` needs the datasets' manifests,
+    and is left out unless `with_sources`.
     """
     damage = DamagedFiles(run)
     config = damage.config or last_known_config(run)
@@ -68,9 +75,16 @@ def status(run: RunDir, ask_slurm: AskSlurm | None = None) -> dict[str, Any]:
         lambda: _state_and_reason(run, config, observed, records, events, bool(backlog)),
         (observed.state, observed.reason),
     )
-    seconds_per_step = _seconds_per_step(records)
+    checkpoint_step = max(filter(None, saved.values()), default=None)
     is_queued = slurm is not None and slurm.is_waiting
-    steps_left = max(config.train.steps - record.get("step", 0), 0)
+    # Unless its ranks are at work, a run goes on from its checkpoint.
+    is_at_work = state in ("running", "stalled") and attempt is not None and record.get("attempt") == attempt.number
+    goes_on_from = (
+        record["step"] if is_at_work or (state == "finished" and record) else checkpoint_step or uploaded or 0
+    )
+    left = damage.read("the speed", lambda: seconds_left(run, config, records, goes_on_from), None)
+    gpus = gpus_held(config, world_size(config), submitted=job is not None)
+    gpu_hours_left = None if left is None else left * gpus / HOUR_SECONDS
     excluded_nodes: list[str] = damage.read("bad-nodes", lambda: bad_nodes(run), [])
     findings: list[dict[str, Any]] = damage.read(
         "the findings", lambda: recent_findings(run, events, excluded_nodes, bool(backlog)), []
@@ -94,10 +108,15 @@ def status(run: RunDir, ask_slurm: AskSlurm | None = None) -> dict[str, Any]:
         "mfu": record.get("mfu"),
         "step_seconds": record.get("seconds"),
         "step_age_seconds": time.time() - record["time"] if "time" in record else None,
-        "seconds_left": steps_left * seconds_per_step if seconds_per_step else None,
+        "val_loss": damage.read("metrics.jsonl", lambda: _newest_val_loss(run, rollbacks), None),
+        "seconds_left": left,
+        "expected_end": _expected_end(state, slurm.start if slurm and is_queued else None, left),
+        "gpus": gpus,
+        "gpu_hours_left": gpu_hours_left,
+        "cost_left": config.budget.cost(gpu_hours_left),
         "attempt": attempt.number if attempt else 0,
         "host": attempt and attempt.host,
-        "checkpoint_step": max(filter(None, saved.values()), default=None),
+        "checkpoint_step": checkpoint_step,
         "local_checkpoint_step": saved["local"],
         "shared_checkpoint_step": saved["shared"],
         "remote_checkpoint_step": uploaded,
@@ -116,6 +135,8 @@ def status(run: RunDir, ask_slurm: AskSlurm | None = None) -> dict[str, Any]:
         or [],
         "unreadable": damage.notes,
     }
+    if with_sources:
+        now["sources"] = damage.read("the sources", lambda: run_sources(run, config, record.get("step", 0)), [])
     return now | {"next": advice_for_status(run, now)}
 
 
@@ -171,6 +192,21 @@ def _newest_value(records: Sequence[Entry], name: str) -> float | None:
         if name in record and record.get("branch") == records[0].get("branch"):
             return record[name]
     return None
+
+
+def _newest_val_loss(run: RunDir, rollbacks: RollbackHistory | None) -> float | None:
+    """Returns the newest validation loss that no rollback has undone, if it is within the log's last bytes."""
+    records = run.metrics.backward(b'"val_loss"', within=_VALIDATION_BYTES)
+    kept = (record for record in records if rollbacks is None or rollbacks.contains(record))
+    return next((record["val_loss"] for record in kept if "val_loss" in record), None)
+
+
+def _expected_end(state: str, slurm_start: float | None, left: float | None) -> float | None:
+    """Returns when the run will end: if it is running, or if Slurm expects its job to start at `slurm_start`."""
+    if left is None or not (state == "running" or (state == "queued" and slurm_start)):
+        return None
+    end = max(time.time(), slurm_start or 0) + left
+    return end if end < LATEST_TIME else None
 
 
 def _timing_summary(run: RunDir, attempt: Attempt | None) -> dict[str, Any] | None:

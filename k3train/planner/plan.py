@@ -10,6 +10,7 @@ from k3train.config import Config
 from k3train.config.flops import parameters, token_flops, tower_flops
 from k3train.config.memory import KINDS
 from k3train.config.parallel_checks import check_layout, fit_to_ranks, world_size
+from k3train.config.phases import PhaseSettings
 from k3train.errors import InputError
 from k3train.planner import fit
 from k3train.planner.activation_model import rollouts
@@ -18,11 +19,12 @@ from k3train.planner.activation_model.sizes import Conditions
 from k3train.planner.activation_model.traffic import sharding_bytes, step_traffic
 from k3train.planner.activation_model.usage import USES
 from k3train.planner.activation_model.weights import value_bytes
+from k3train.planner.budget import layout_budget, run_seconds
 from k3train.planner.checkpoint_interval import LOCAL_COPIES, Reliability, checkpoint_bytes, saving_plan
 from k3train.planner.costs import links
 from k3train.planner.costs.compute import ComputeCost
 from k3train.planner.costs.pipeline import PipelineCost
-from k3train.planner.costs.step import IMBALANCE, step_seconds, uneven_seconds
+from k3train.planner.costs.step import IMBALANCE, StepSeconds, step_seconds, uneven_seconds
 from k3train.planner.costs.weights import WeightCost
 from k3train.planner.hardware import GIB, Hardware
 from k3train.planner.search import Search, rounding_penalty, rounds_activations
@@ -36,7 +38,8 @@ _SHAPE = ("dp", "tp", "cp", "pp")
 class Planner:
     """Plans one config on one kind of hardware.
 
-    The keys in `fixed` are not searched. `hardware` describes a whole node, of which a job may use a part.
+    The keys in `fixed` are not searched. `hardware` describes a whole node, of which a job may use a part. Days
+    and GPU-hours count the steps after `from_step`.
     """
 
     config: Config
@@ -44,6 +47,7 @@ class Planner:
     hardware: Hardware
     conditions: Conditions
     reliability: Reliability
+    from_step: int = 0
 
     def _hardware_for(self, gpus: int) -> Hardware:
         """Returns the hardware with as many GPUs in a node as a job of `gpus` uses. All its nodes use equally many."""
@@ -138,7 +142,8 @@ class Planner:
         compute = ComputeCost.of(config, phase, conditions, hardware)
         weights = WeightCost.of(config, conditions, hardware)
         pipeline = PipelineCost.of(config, phase, conditions, hardware)
-        spent = step_seconds(compute, weights, pipeline, hardware.rates)._asdict()
+        estimates = {_shape(phase): step_seconds(compute, weights, pipeline, hardware.rates)}
+        spent = estimates[_shape(phase)]._asdict()
         seconds = sum(spent.values())
         tokens = phase.global_batch * phase.seq_len
         flops = token_flops(config.model, phase.seq_len / 2)
@@ -147,6 +152,15 @@ class Planner:
         shard = max(peak.shard for peak in peaks)
         host = {use: size * hardware.gpus_per_node / GIB for use, size in fullest.host().items()}
         saving = saving_plan(config, hardware, self.reliability, shard, seconds)
+
+        def step_of(other: PhaseSettings) -> StepSeconds:
+            if _shape(other) not in estimates:
+                passes = ComputeCost.of(config, other, conditions, hardware)
+                schedule = PipelineCost.of(config, other, conditions, hardware)
+                estimates[_shape(other)] = step_seconds(passes, weights, schedule, hardware.rates)
+            return estimates[_shape(other)]
+
+        whole_run = run_seconds(config, self.from_step, step_of)
         return {
             **{name: getattr(parallel, name) for name in ("dp", "tp", "cp", "pp", "ep", "virtual_stages", "schedule")},
             **{name: getattr(parallel, name) for name in ("sharding", "replicas", "balanced_experts")},
@@ -176,6 +190,7 @@ class Planner:
             "checkpoint_bytes_per_node": checkpoint_bytes(config) * hardware.gpus_per_node / world_size(config),
             "saving": saving,
             "goodput": saving["goodput"],
+            **layout_budget(config, hardware, whole_run, saving["configured_goodput"] or saving["goodput"] or 1),
             "overrides": self._overrides(config, hardware),
         }
 
@@ -228,6 +243,11 @@ class Planner:
         if (slurm.ranks_per_node or gpus or 1) != per_node:
             values["slurm.ranks_per_node"] = per_node
         return [f"{key}={_as_override_text(value)}" for key, value in values.items()]
+
+
+def _shape(phase: PhaseSettings) -> tuple[int, int, int, bool]:
+    """Returns the settings of a training phase on which its step time depends."""
+    return phase.seq_len, phase.micro_batch, phase.global_batch, phase.qat
 
 
 def _without_budget(hardware: Hardware) -> Hardware:

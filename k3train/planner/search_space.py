@@ -15,7 +15,7 @@ from typing import Any
 from k3train.config import Config
 from k3train.config.memory import KINDS, MemoryConfig
 from k3train.config.parallel_checks import is_valid, world_size
-from k3train.config.phases import key_of
+from k3train.config.phases import key_of, segments_of
 from k3train.planner.fit import distinct_phases
 
 # The config keys that a search may change.
@@ -93,7 +93,7 @@ class SearchSpace:
         )
         config = self._combinations(plain[0], "train", micro_batch=[1])[0]
         phases = distinct_phases(self.config)
-        batch = math.gcd(*(phase.global_batch for phase in phases))
+        batch = math.gcd(*(segment.global_batch for segment in segments_of(self.config)))
         length = math.gcd(*(phase.seq_len for phase in phases))
         tps = self._values("parallel.tp", [n for n in divisors(self.domain) if n <= _MOST_TP])
         dps = [gpus] if config.rl.tasks else divisors(batch)  # Rollouts can be shared among any number of ranks.
@@ -143,7 +143,8 @@ class SearchSpace:
         if key_of(shape, phase, "micro_batch") != "train.micro_batch":
             return [shape]
         tokens = phase.seq_len // (parallel.tp * parallel.cp)
-        possible = divisors(phase.global_batch // (parallel.dp or 1))
+        batches = (segment.global_batch for segment in segments_of(shape) if segment.index == phase.index)
+        possible = divisors(math.gcd(*batches) // (parallel.dp or 1))
         sizes = [n for n in possible if n * tokens <= _MOST_TOKENS]
         return self._combinations(shape, "train", micro_batch=sorted({1, *sizes[-4:]}))
 

@@ -118,10 +118,15 @@ class Journal(Generic[Record]):
         """Returns all records, oldest first."""
         return [record for record, _ in self.read()]
 
-    def backward(self, containing: bytes = b"") -> Iterator[Record]:
-        """Yields the records lazily, newest first. Only lines with the text `containing` are parsed."""
+    def backward(self, containing: bytes = b"", within: int | None = None) -> Iterator[Record]:
+        """Yields the records lazily, newest first. Only lines with the text `containing` are parsed.
+
+        With `within`, it stops after about that many bytes.
+        """
         lines = self._lines_backward()
         next(lines, None)  # What follows the last newline is unfinished.
+        if within is not None:
+            lines = _first_bytes(lines, within)
         return filter(None, (self._record(line) for line in lines if containing in line))
 
     def _record(self, line: bytes) -> Record | None:
@@ -149,6 +154,15 @@ class Journal(Generic[Record]):
                     length = min(_BLOCK, position)
                     position = stream.seek(position - length)
                     yield stream.read(length)
+
+
+def _first_bytes(lines: Iterator[bytes], size: int) -> Iterator[bytes]:
+    """Yields lines until they add up to `size` bytes."""
+    for line in lines:
+        yield line
+        size -= len(line) + 1
+        if size <= 0:
+            return
 
 
 def _next_line(stream: IO[bytes]) -> tuple[bytes, int]:

@@ -11,16 +11,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from k3train.checkpoint.store.tiers import newest_step
 from k3train.config import Config
+from k3train.config.data import NO_DATA
 from k3train.config.flops import IMAGE_TOKENS, images_per_sequence
 from k3train.config.parallel_checks import fit_to_ranks, world_size
 from k3train.config.yaml_reader import parse_override
+from k3train.errors import InputError
 from k3train.launch.memory_check import conditions_of, kinds_asked_for
 from k3train.planner.checkpoint_interval import Reliability
 from k3train.planner.hardware import GIB, KINDS, Hardware, hardware_of
 from k3train.planner.plan import Planner
 from k3train.planner.trace.step_time import StepTime
+from k3train.rundir import RunDir
 from k3train.workflows.config_source import load_config_or_run, names_a_run
+from k3train.workflows.plan_schedule import NO_SOURCE, whole_run
 
 _DRAFT_TRAIN_MODULE = "k3train.posttrain.draft.train_module:DraftTrainModule"
 
@@ -35,6 +40,8 @@ class PlanJob:
         gpu: Their kind. By default, the smallest kind that the config's ``slurm`` section asks for, or else H100.
         hardware: Fields of `Hardware` that replace those of the kind. None leaves a field as it is.
         media_share: The share of the tokens that come from images.
+        price: The price of a GPU-hour, in place of ``budget.price``.
+        from_step: The budget counts the steps after this one. By default all, or those that a next stage adds.
     """
 
     def __init__(
@@ -46,9 +53,16 @@ class PlanJob:
         gpu: str | None,
         hardware: Mapping[str, Any],
         media_share: float,
+        price: float | None = None,
+        from_step: int | None = None,
     ) -> None:
         self._fixed_keys = _fixed_keys(overrides)
         self.config = _load_config(name, overrides)
+        if price:
+            self.config = self.config.replace(budget={"price": price})
+        run = RunDir(self.config.run.dir)
+        self._run = run if (names_a_run(name) or self.config.run.next_stage) and run.exists() else None
+        self._from_step = self._first_counted_after(from_step, is_next_stage=not names_a_run(name))
         self.hardware = _choose_hardware(self.config, gpu, hardware)
         self._gpus = gpus or self._gpus_asked_for()
         self._media_share = media_share
@@ -59,11 +73,10 @@ class PlanJob:
         gc.set_threshold(100_000)  # The search makes millions of small objects, and keeps many.
         conditions = conditions_of(self.config, self._media_share)
         self._media_share = conditions.media_share  # For the rehearsal. It is 0 in RL, whatever was asked for.
-        planner = Planner(
-            self.config, self._fixed_keys, self.hardware, conditions, Reliability(**_without_none(reliability))
-        )
+        assumed = Reliability(**_without_none(reliability))
+        planner = Planner(self.config, self._fixed_keys, self.hardware, conditions, assumed, self._from_step)
         plan, self._configs = planner.plan(self._gpus, top)
-        return plan
+        return plan | whole_run(self.config, self._run, self._from_step)
 
     def rehearse(self, plan: dict[str, Any], progress: Callable[[str], None], *, given: bool) -> dict[str, Any] | None:
         """Runs a training step on fake tensors, and returns its peak memory, whether that fits, and its time.
@@ -103,6 +116,16 @@ class PlanJob:
         peak = max(stage["peak_bytes"] for stage in measured["stages"])
         return {"layout": layout, "peak_memory_gib": peak / GIB, "fits": peak <= self.hardware.usable_bytes} | measured
 
+    def _first_counted_after(self, from_step: int | None, *, is_next_stage: bool) -> int:
+        """Returns the step after which the budget counts."""
+        steps = self.config.train.steps
+        if from_step is None:
+            reached = newest_step(self._run) if self._run and is_next_stage else None
+            return reached if reached and reached < steps else 0
+        if from_step >= steps:
+            raise InputError(f"--from-step {from_step} leaves no step to count: the run ends at step {steps}")
+        return from_step
+
     def _gpus_asked_for(self) -> int:
         """Returns the number of GPUs that the config asks for.
 
@@ -135,7 +158,12 @@ def _fixed_keys(overrides: list[str]) -> frozenset[str]:
 
 
 def _load_config(name: str, overrides: list[str]) -> Config:
-    config = load_config_or_run(name, [*overrides, "data.sources=[unused]"])  # A plan reads no data.
+    try:
+        config = load_config_or_run(name, overrides)
+    except InputError as error:
+        if NO_DATA not in str(error):
+            raise
+        config = load_config_or_run(name, [*overrides, f"data.sources=[{NO_SOURCE}]"])
     # As in k3 submit, asking for GPUs overrules a recipe's train.device=cpu.
     asks_for_gpus = config.slurm.gres_gpus or config.slurm.gpus_per_node
     if asks_for_gpus and not names_a_run(name) and not config.was_typed("train.device"):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from k3train.cli.render.oncall import list_lines, status_lines, why_lines
+from k3train.cli.render.report import as_text
 from k3train.monitoring import history
 from k3train.monitoring.console import Console
 from k3train.monitoring.format import step_line
@@ -18,7 +19,6 @@ from k3train.monitoring.mlflow.sync import MlflowSync
 from k3train.monitoring.report.html import as_html
 from k3train.monitoring.report.report import Report
 from k3train.monitoring.report.rollouts import transcript_turns
-from k3train.monitoring.report.text import as_text
 from k3train.monitoring.state import state_of
 from k3train.oncall.status import status
 from k3train.oncall.why import why

@@ -120,7 +120,7 @@ def test_a_stored_run_and_its_stacks_can_be_read(tmp_path):
         (60, 200, [], "running"),
         (60, 400, [], "stalled"),
         (60, 400, ["train.eval_every_steps=11", "train.eval_sequences=8"], "running"),
-        (60, 400, ["stages=[{steps: 10}, {steps: 990, seq_len: 32}]"], "running"),
+        (60, 400, ["stages=[{steps: 10}, {steps: 990, seq_len: 32, global_batch: 16}]"], "running"),
     ],
 )
 def test_a_stall_is_judged_by_the_usual_step(seconds, ago, settings, state, tmp_path):

@@ -15,6 +15,7 @@ from k3train.cli.common import shell_path
 from k3train.cli.render.table import table
 from k3train.errors import some
 from k3train.launch.common.stacks import format_ranks
+from k3train.monitoring.budget.text import UNKNOWN_NOTE, gpu_hours_text, has_unknowns, source_rows
 from k3train.monitoring.format import amount, long_duration, number
 from k3train.monitoring.primary_metric import reward_text, secondary_metric_phrases, validation_phrases
 from k3train.oncall.next_steps import is_read_only
@@ -26,6 +27,7 @@ _MAX_GROUPS = 5
 _MAX_FRAMES = 8
 _MAX_EARLIER_FAULTS = 4
 _MAX_RANK_RANGES = 6
+_MAX_SOURCES = 12
 _MAX_LINE_LENGTH = 2000
 # The commands that need write access to the run directory.
 _COMMANDS_THAT_WRITE = ("k3 resume", "k3 exclude", "k3 rollback", "k3 stop", "k3 sync", "k3 checkpoint release")
@@ -123,7 +125,34 @@ def _primary_metric(now: Answer) -> str:
 
 
 def _metrics_field(now: Answer) -> tuple[str, str]:
-    return now["headline"], ", ".join([_primary_metric(now), *secondary_metric_phrases(now), *validation_phrases(now)])
+    phrases = [_primary_metric(now), *secondary_metric_phrases(now), *validation_phrases(now)]
+    if now.get("val_loss") is not None:
+        phrases.append(f"validation loss {number(now['val_loss'])}")
+    return now["headline"], ", ".join(phrases)
+
+
+def _end(now: Answer) -> str | None:
+    """Says when the run is expected to end, or how long it still needs if that cannot be told."""
+    if not now["seconds_left"]:
+        return None
+    left = long_duration(now["seconds_left"])
+    if now["expected_end"]:
+        date = time.strftime("%a %Y-%m-%d %H:%M %Z", time.localtime(now["expected_end"]))
+        return f"{date}, if it starts when Slurm expects" if now["state"] == "queued" else f"{date}, in {left}"
+    conditions = {"running": "from now", "queued": "after its job starts", "stalled": "after it goes on"}
+    return f"{left} {conditions.get(now['state'], 'after it is resumed')}"
+
+
+def _source_lines(sources: Sequence[Answer]) -> list[str]:
+    """Returns the table of sources. Of many, it has those that will be repeated the most."""
+    if not sources:
+        return []
+    most_repeated = sorted(sources, key=lambda source: -(source["epochs_at_end"] or 0))[:_MAX_SOURCES]
+    rows = source_rows([source for source in sources if source in most_repeated])
+    lines = table(rows, right=range(1, len(rows[0])))
+    if hidden := len(sources) - len(most_repeated):
+        lines.append(f"and {hidden} with fewer epochs, which k3 report lists")
+    return [*lines, UNKNOWN_NOTE] if has_unknowns(rows) else lines
 
 
 def status_lines(now: Answer) -> list[str]:
@@ -133,8 +162,6 @@ def status_lines(now: Answer) -> list[str]:
     backlog = now["upload_backlog"]
     if now["step_age_seconds"] is not None:
         step += f", {long_duration(now['step_age_seconds'])} ago"
-    if running and now["seconds_left"]:
-        step += f"; about {long_duration(now['seconds_left'])} to go"
     speed = None
     if running and now["tokens_per_second"]:
         speed = f"{amount(now['tokens_per_second'])} tokens/s"
@@ -150,6 +177,9 @@ def status_lines(now: Answer) -> list[str]:
         ("step", step),
         _metrics_field(now),
         ("speed", speed),
+        ("expected end", _end(now)),
+        ("still needs", now["gpu_hours_left"] and gpu_hours_text(now["gpu_hours_left"], now["cost_left"])),
+        *_labelled("data", _source_lines(now["sources"])),
         ("ranks", now["timing"] and now["timing"]["summary"]),
         ("rollback", None if rollback_step is None else f"to step {rollback_step}, still to be done"),
         ("checkpoint", _checkpoints(now)),
@@ -173,7 +203,9 @@ def _notes(now: Answer) -> Iterator[str]:
 def list_lines(runs: Sequence[Answer]) -> list[str]:
     """Formats the result of ``k3 list``: a row for each run, and advice for the first if it is in trouble."""
     metrics = [name for name in ("reward", "loss") if any(now.get("headline", "loss") == name for now in runs)]
-    progress_header = ["STEP", "LAST STEP", *map(str.upper, metrics), "TOKENS/S", "JOB"]
+    if any(now.get("val_loss") is not None for now in runs):
+        metrics.append("val_loss")
+    progress_header = ["STEP", "LAST STEP", *(name.upper().replace("_", " ") for name in metrics), "TOKENS/S", "JOB"]
     rows = [["RUN", "STATE", *progress_header, "NOTE"]]
     for now in runs:
         progress = [""] * len(progress_header) if now["state"] == "unreadable" else _progress_cells(now, metrics)
@@ -186,13 +218,19 @@ def list_lines(runs: Sequence[Answer]) -> list[str]:
     return lines
 
 
+def _metric_cell(now: Answer, name: str) -> str:
+    if name == "val_loss":
+        return "" if now[name] is None else number(now[name])
+    return _primary_metric(now) if now["headline"] == name else ""
+
+
 def _progress_cells(now: Answer, metrics: Sequence[str]) -> list[str]:
     age = now["step_age_seconds"]
     speed = now["tokens_per_second"] if now["state"] == "running" else None
     return [
         f"{now['step']}/{now['steps']}",
         "" if age is None else f"{long_duration(age)} ago",
-        *(_primary_metric(now) if now["headline"] == name else "" for name in metrics),
+        *(_metric_cell(now, name) for name in metrics),
         amount(speed) if speed else "",
         now["job_id"] or "",
     ]

@@ -12,8 +12,10 @@ import textwrap
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from k3train.cli.render.plan_run import budget_text, schedule_text, sources_text
 from k3train.cli.render.table import table
 from k3train.config.memory import KINDS
+from k3train.monitoring.budget.text import figure
 from k3train.monitoring.format import amount, duration, significant_duration
 from k3train.planner.hardware import GIB
 from k3train.planner.search import MOST_GPUS
@@ -100,7 +102,8 @@ def _default_and_exceptions(memory: dict[str, str], kinds: list[str]) -> list[st
 
 def _ranking(plan: Values, layouts: dict[str, Values]) -> str:
     """Returns the table of `layouts`, whose keys label the rows, and a legend for the marks in it."""
-    header = ["", "dp", "tp", "cp", "pp", "ep", "micro", "sharding", "peak", "step", "MFU", "memory policy"]
+    header = ["", "dp", "tp", "cp", "pp", "ep", "micro", "sharding", "peak", "step", "MFU", "days"]
+    header.append("memory policy")
     has_vision = bool(plan["parameters"]["vision"])
     rows = [[label, *_layout_cells(layout, has_vision)] for label, layout in layouts.items()]
     text = _table([header, *rows], left=[header.index(name) for name in ("", "sharding", "memory policy")])
@@ -138,6 +141,7 @@ def _layout_cells(layout: Values, has_vision: bool) -> list[object]:
         _size(layout["peak_memory_gib"]),
         significant_duration(layout["step_seconds"]),
         f"{layout['mfu']:.1%}",
+        figure(layout["days"]),
         policy,
     ]
 
@@ -264,11 +268,11 @@ def _submit_command(arguments: list[str], layout: Values) -> str:
     return " \\\n".join(lines)
 
 
-def plan_text(plan: Values, arguments: list[str], *, details_given: bool) -> str:
+def plan_text(plan: Values, arguments: list[str], *, details_given: bool, unicode: bool = True) -> str:
     """Returns the whole plan as text.
 
     `arguments` are the config and the overrides from the command line. The details are those of the best layout, or
-    with `details_given` those of the config's own.
+    with `details_given` those of the config's own. Without `unicode`, it draws with ASCII only.
     """
     layouts = {str(number): layout for number, layout in enumerate(plan["layouts"], 1)}
     if plan["given"]:
@@ -283,6 +287,8 @@ def plan_text(plan: Values, arguments: list[str], *, details_given: bool) -> str
     if detailed := layouts.get("given" if details_given else "1"):
         batch = f"{detailed['global_batch']:,} x {detailed['seq_len']:,} tokens a step"
         parts += [f"{'The given layout' if details_given else 'Layout 1'}, at {batch}", *_details(plan, detailed)]
+        parts += filter(None, [budget_text(plan, detailed, _WIDTH), sources_text(plan)])
+    parts.append(schedule_text(plan, _WIDTH, unicode))
     if plan["layouts"]:
         parts.append(f"To run {'layout 1' if details_given else 'it'}:\n{_submit_command(arguments, layouts['1'])}")
     else:

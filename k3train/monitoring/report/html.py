@@ -14,11 +14,12 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from k3train.monitoring.budget.text import UNKNOWN_NOTE, figure, has_unknowns, source_rows
 from k3train.monitoring.format import amount, layout_text, number, one_line, precise_duration
 from k3train.monitoring.primary_metric import reward_text
 from k3train.monitoring.report import plots
 from k3train.monitoring.report.incidents import incident_label
-from k3train.monitoring.report.report import Report, time_rows
+from k3train.monitoring.report.report import Report, budget_sentence, time_rows
 from k3train.monitoring.report.rollouts import sample_summary, transcript_turns
 from k3train.rundir.samples import Samples, nearest_samples
 
@@ -30,6 +31,7 @@ def as_html(report: Report) -> str:
     """Returns the report as an HTML page."""
     summary = report.summary()
     is_rl = report.primary_metric == "reward"
+    sources = source_rows(summary["sources"])
     return _render(
         "report.html.jinja",
         summary=summary,
@@ -38,6 +40,9 @@ def as_html(report: Report) -> str:
         layout=layout_text(report.config),
         tiles=_tiles(summary, is_rl=is_rl),
         time_rows=time_rows(summary),
+        budget=budget_sentence(summary),
+        sources=sources,
+        sources_note=UNKNOWN_NOTE if has_unknowns(sources) else None,
         colors=plots.CATEGORY_COLORS,
         samples=nearest_samples(report.history.run, summary["step"]) if is_rl else None,
         curves=_data_url(plots.curves, report),
@@ -63,6 +68,9 @@ def _tiles(summary: dict[str, Any], *, is_rl: bool) -> dict[str, str]:
     tiles["Goodput"] = f"{summary['goodput']:.1%}"
     tiles["Wall clock"] = precise_duration(summary["wall_seconds"])
     tiles["Lost"] = precise_duration(sum(summary["lost_seconds"].values()))
+    tiles["GPU-hours"] = figure(summary["gpu_hours"])
+    if summary["cost"] is not None:
+        tiles["Cost"] = figure(summary["cost"])
     tiles[f"Step, of {summary['steps']:,}"] = f"{summary['step']:,}"
     if not is_rl and summary["step"]:
         tiles["Loss"] = number(summary["loss"])
@@ -96,6 +104,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters.update(
         duration=precise_duration,
+        figure=figure,
         incident_label=incident_label,
         percent="{:.1%}".format,
         sample_summary=sample_summary,

@@ -1,20 +1,26 @@
-"""Gathers what ``k3 report`` shows of a run: goodput, incidents and curves. It only reads the run directory."""
+"""Gathers what ``k3 report`` shows of a run: goodput, its budget, incidents and curves. It only reads."""
 
 from __future__ import annotations
 
+import functools
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from k3train.monitoring.goodput import LOST_TIME_CAUSES, TimeBreakdown
+from k3train.errors import K3Error
+from k3train.monitoring.budget.sources import run_sources
+from k3train.monitoring.budget.text import gpu_hours_text
+from k3train.monitoring.goodput import CATEGORIES, LOST_TIME_CAUSES, TimeBreakdown
 from k3train.monitoring.history import RunHistory
 from k3train.monitoring.primary_metric import POSTTRAINING_METRICS, primary_metric_key
 from k3train.monitoring.report.incidents import list_incidents
 from k3train.monitoring.state import RunState
 from k3train.rundir.model_stats import read_model_stats
 from k3train.rundir.salvage import last_known_config
+from k3train.storage.records import UNREADABLE
 
 _MIN_SHOWN_SECONDS = 0.05
 
@@ -33,7 +39,7 @@ class Curve:
 
 
 class Report:
-    """The data of a run's report. The modules `text`, `html` and `plots` render it."""
+    """The data of a run's report. The modules `html` and `plots` render it, and the command line's as text."""
 
     def __init__(self, history: RunHistory, state: RunState) -> None:
         self.config = last_known_config(history.run)
@@ -71,6 +77,8 @@ class Report:
             "lost_seconds": {cause: seconds[cause] for cause in LOST_TIME_CAUSES},
             "stopped_seconds": seconds["stopped"],
             "unexplained_seconds": breakdown.wall_seconds - sum(seconds.values()),
+            **self._budget(),
+            "sources": self._sources,
             "attempts": [
                 {
                     "attempt": span.number,
@@ -79,11 +87,35 @@ class Report:
                     "ended": span.ended,
                     "steps": span.steps,
                     "end": span.end,
+                    "gpus": span.gpus,
+                    "gpu_hours": sum(map(span.gpu_hours, CATEGORIES)),
                 }
                 for span in breakdown.attempts
             ],
             "incidents": self.incidents,
         }
+
+    def _budget(self) -> dict[str, Any]:
+        """Returns the GPU-hours that were used in all, in training and by each cause of loss, and their cost."""
+        lost = self.breakdown.gpu_hours
+        used = sum(lost.values())
+        training = lost.pop("training")
+        budget = self.config.budget
+        return {
+            "gpu_hours": used,
+            "training_gpu_hours": training,
+            "lost_gpu_hours": lost,
+            "price": budget.price,
+            "cost": budget.cost(used),
+            "training_cost": budget.cost(training),
+            "lost_cost": {cause: budget.cost(hours) for cause, hours in lost.items()} if budget.price else None,
+        }
+
+    @functools.cached_property
+    def _sources(self) -> list[dict[str, Any]]:
+        with suppress(K3Error, *UNREADABLE):  # ``k3 status`` names the damaged file.
+            return run_sources(self.history.run, self.config, int(self._at_last_step("step") or 0))
+        return []
 
     def curve(self, name: str, points: int) -> Curve | None:
         """Returns a metric's curve with at most `points` points, or None if no step has a finite value of it.
@@ -134,6 +166,8 @@ class TimeRow:
     seconds: float
     share: float | None  # Of the time that was meant for training. Time stopped on purpose has none.
     description: str
+    gpu_hours: float | None = None  # None where the run holds no GPUs.
+    cost: float | None = None
 
     @property
     def bar_length(self) -> float:
@@ -141,12 +175,21 @@ class TimeRow:
         return min(max(self.share or 0, 0), 1)
 
 
+def budget_sentence(summary: dict[str, Any]) -> str:
+    """Says how many GPU-hours the run has used and lost, and at what cost."""
+    lost = sum(summary["lost_gpu_hours"].values())
+    lost_cost = sum(summary["lost_cost"].values()) if summary["price"] else None
+    return f"Used {gpu_hours_text(summary['gpu_hours'], summary['cost'])}. Lost {gpu_hours_text(lost, lost_cost)}"
+
+
 def time_rows(summary: dict[str, Any]) -> list[TimeRow]:
     """Returns a row for each category that took any time: training first, then the lost time, largest first."""
     intended = max(summary["wall_seconds"] - summary["stopped_seconds"], 1e-9)
 
     def row(category: str, seconds: float, description: str) -> TimeRow:
-        return TimeRow(category, seconds, seconds / intended, description)
+        gpu_hours = (summary["lost_gpu_hours"] | {"training": summary["training_gpu_hours"]}).get(category)
+        cost = gpu_hours * summary["price"] if gpu_hours is not None and summary["price"] else None
+        return TimeRow(category, seconds, seconds / intended, description, gpu_hours, cost)
 
     rows = [row("training", summary["training_seconds"], "steps that were not lost or rolled back")]
     for cause, seconds in sorted(summary["lost_seconds"].items(), key=lambda item: -item[1]):

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from k3train.cli.render.report import as_text
 from k3train.monitoring.history import RunHistory
 from k3train.monitoring.report.html import as_html
-from k3train.monitoring.report.text import as_text
 from tests.support.commands import refusal
 from tests.support.reports import report
 from tests.support.written_runs import HOSTILE, FakeRun

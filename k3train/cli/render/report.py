@@ -1,4 +1,4 @@
-"""Renders the report for a terminal, with curves drawn in Braille characters."""
+"""Turns the result of ``k3 report`` into text."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import textwrap
 import time
 from typing import Any
 
-import numpy as np
-
+from k3train.cli.render.braille import MARGIN, plot_lines, step_axis
+from k3train.cli.render.table import table
+from k3train.monitoring.budget.text import UNKNOWN_NOTE, figure, has_unknowns, source_rows
 from k3train.monitoring.format import amount, one_line, precise_duration, primary_metric_text
 from k3train.monitoring.primary_metric import secondary_metric_phrases, validation_phrases
 from k3train.monitoring.report.incidents import Incident
-from k3train.monitoring.report.report import Curve, Report, time_rows
+from k3train.monitoring.report.report import Report, budget_sentence, time_rows
 
-_BAR_WIDTH = 20
-_AXIS_WIDTH = 9  # For the labels of a plot's y axis.
+_BAR_WIDTH = 10
 _MAX_INCIDENTS = 20
 _SECONDARY_PLOTS = {
     "length": "Tokens an answer",
@@ -23,17 +23,14 @@ _SECONDARY_PLOTS = {
     "tokens_per_second": "Tokens a second",
 }
 _PLOTTED_FROM_ZERO = ("length", "tokens_per_second")
-# A Braille character has 4 rows of 2 dots. Its code point is the blank one's plus the bit of each dot that is set.
-_BRAILLE_BLANK = 0x2800
-_BRAILLE_BITS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
 
 
 def as_text(report: Report, width: int, *, unicode: bool) -> str:
     """Returns the report for a terminal of `width` columns. Without `unicode`, it draws with ASCII only."""
     summary = report.summary()
     width = min(max(width, 60), 120)
-    plot_width = width - _AXIS_WIDTH - 2
-    lines = [*_header(summary), "", *_time_table(summary, width, unicode)]
+    plot_width = width - MARGIN
+    lines = [*_header(summary), "", *_time_table(summary, width, unicode), *_source_table(summary)]
     lines += _plot(report, report.primary_metric, report.primary_metric.capitalize(), plot_width, 8, unicode)
     for name, title in _SECONDARY_PLOTS.items():
         lines += _plot(report, name, title, plot_width, 4, unicode)
@@ -56,14 +53,29 @@ def _time_table(summary: dict[str, Any], width: int, unicode: bool) -> list[str]
     attempts = len(summary["attempts"])
     intended = precise_duration(summary["wall_seconds"] - summary["stopped_seconds"])
     lines = [f"Goodput {summary['goodput']:.1%} of {intended}, in {attempts} attempt{'' if attempts == 1 else 's'}"]
+    rows = [["", "time", "share", "GPU-hours", "cost" if summary["price"] else "", "", ""]]
     for row in time_rows(summary):
-        category = row.category.replace("_", " ")
-        percent = "" if row.share is None else f"{row.share:.1%}"
-        bar = ("█" if unicode else "#") * round(_BAR_WIDTH * row.bar_length)
-        description = row.description if width >= 110 or row.share is None else ""
-        line = f"  {category:<11} {precise_duration(row.seconds):>9} {percent:>6}  {bar:<{_BAR_WIDTH}}  {description}"
-        lines.append(line.rstrip())
-    return lines
+        rows.append(
+            [
+                row.category.replace("_", " "),
+                precise_duration(row.seconds),
+                "" if row.share is None else f"{row.share:.1%}",
+                *("" if value is None else figure(value) for value in (row.gpu_hours, row.cost)),
+                ("█" if unicode else "#") * round(_BAR_WIDTH * row.bar_length),
+                row.description,
+            ]
+        )
+    wide = table(rows, right=range(1, 5), indent="  ")
+    narrow = table([row[:-1] for row in rows], right=range(1, 5), indent="  ")
+    return [*lines, budget_sentence(summary), *(wide if max(map(len, wide)) <= width else narrow)]
+
+
+def _source_table(summary: dict[str, Any]) -> list[str]:
+    if not summary["sources"]:
+        return []
+    rows = source_rows(summary["sources"])
+    notes = [f"  {UNKNOWN_NOTE}"] if has_unknowns(rows) else []
+    return ["", "Data", *table(rows, right=range(1, len(rows[0])), indent="  "), *notes]
 
 
 def _incident_list(incidents: list[Incident], width: int) -> list[str]:
@@ -85,40 +97,14 @@ def _plot(report: Report, name: str, title: str, width: int, height: int, unicod
     if curve is None or len(curve.steps) < 2:
         return []
     from_zero = name in _PLOTTED_FROM_ZERO
-    bottom = 0.0 if from_zero else curve.low.min()
-    top = curve.high.max()
-    labels = {row: amount(y) if from_zero else f"{y:.4g}" for row, y in ((0, top), (height - 1, bottom))}
-    axis = "│" if unicode else "|"
-    lines = ["", title]
-    for row, cells in enumerate(_rasterize(curve, bottom, top, width, height).tolist()):
-        drawing = "".join(_character(cell, unicode) for cell in cells)
-        lines.append(f"{labels.get(row, ''):>{_AXIS_WIDTH}} {axis}{drawing}".rstrip())
-    first_step = f"step {curve.steps[0]}"
-    return [*lines, f"{'':>{_AXIS_WIDTH + 2}}{first_step}{curve.steps[-1]:>{width - len(first_step)}}"]
-
-
-def _rasterize(curve: Curve, bottom: float, top: float, width: int, height: int) -> np.ndarray:
-    """Returns the Braille bits [height, width] that draw a curve between the values `bottom` and `top`."""
-    low = curve.low
-    high = curve.high
-    if len(curve.steps) < 2 * width:
-        column_steps = np.linspace(curve.steps[0], curve.steps[-1], 2 * width)
-        low = np.interp(column_steps, curve.steps, low)
-        high = np.interp(column_steps, curve.steps, high)
-    # For each column of dots, its upper and its lower row of dots. Row 0 is at the top.
-    value_range = (top - bottom) or 1
-    upper = np.rint((top - high) / value_range * (4 * height - 1))
-    lower = np.rint((top - low) / value_range * (4 * height - 1))
-    # Each column is stretched to touch the one before it, so that the line has no gaps.
-    stretched_upper = np.minimum(upper, np.concatenate([upper[:1], lower[:-1]]))
-    stretched_lower = np.maximum(lower, np.concatenate([lower[:1], upper[:-1]]))
-    rows = np.arange(4 * height)[:, None]
-    dots = (rows >= stretched_upper) & (rows <= stretched_lower)  # [4 * height, 2 * width]
-    # Cut the dots into cells of 4 rows by 2 columns, and add up the bits of each cell's dots.
-    return np.einsum("hrwc,rc->hw", dots.reshape(height, 4, width, 2), _BRAILLE_BITS)
-
-
-def _character(bits: int, unicode: bool) -> str:
-    if bits == 0:
-        return " "
-    return chr(_BRAILLE_BLANK + bits) if unicode else "*"
+    lines = plot_lines(
+        curve.steps.tolist(),
+        curve.low.tolist(),
+        curve.high.tolist(),
+        bottom=0.0 if from_zero else float(curve.low.min()),
+        label=amount if from_zero else "{:.4g}".format,
+        width=width,
+        height=height,
+        unicode=unicode,
+    )
+    return ["", title, *lines, step_axis(int(curve.steps[0]), int(curve.steps[-1]), width)]

@@ -1,0 +1,88 @@
+"""The part of ``k3 plan`` that no layout changes: the learning rate, the mixture and the data over the whole run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from k3train.checkpoint.store.tiers import newest_run_state
+from k3train.config import Config
+from k3train.data.usage import DataUsage
+from k3train.monitoring.budget.sources import usage_of_run
+from k3train.optim.lr_resume import ResumableSchedule, resumed_schedule
+from k3train.optim.lr_schedule import schedules_of
+from k3train.rundir import RunDir
+
+Values = dict[str, Any]
+NO_SOURCE = "/no-data"  # Stands for the data of a config that names none.
+_RATE_POINTS = 240
+
+
+def whole_run(config: Config, run: RunDir | None, from_step: int) -> Values:
+    """Returns the plan's ``steps``, ``tokens``, ``sources`` and ``schedule``.
+
+    The counts are of the steps after `from_step`. A `run` has the steps up to its newest checkpoint behind it.
+    """
+    phases: list[Values] = []
+    sources = []
+    if not config.rl.tasks:
+        usage = usage_of_run(run, config, remote=True) if run else DataUsage(config, None, remote=True)
+        phases = usage.phases()
+        sources = [_counted_after(source) for source in usage.sources(from_step)]
+    unnamed = {source["name"] for source in sources if source["path"] == NO_SOURCE}
+    for phase in phases:
+        phase["mixture"] = {name: share for name, share in phase["mixture"].items() if name not in unnamed}
+    tokens = sum(
+        max(phase["last_step"] - max(phase["first_step"] - 1, from_step), 0) * phase["global_batch"] * phase["seq_len"]
+        for phase in phases
+    )
+    return {
+        "from_step": from_step,
+        "steps": config.train.steps,
+        "tokens": None if config.rl.tasks else tokens,
+        "price": config.budget.price,
+        "next_stage": config.run.next_stage,
+        "sources": [source for source in sources if source["name"] not in unnamed],
+        "schedule": {"lr": _rates(config, newest_run_state(run) if run else None), "phases": phases},
+    }
+
+
+def _counted_after(source: Values) -> Values:
+    """Turns a source's tokens and epochs so far into those that are still to come."""
+    counted = {key: value for key, value in source.items() if key != "skipped_tokens"}
+    for key in ("tokens", "epochs"):
+        so_far = source[key]
+        at_end = source[f"{key}_at_end"]
+        counted[key] = None if so_far is None or at_end is None else at_end - so_far
+    return counted
+
+
+def _rates(config: Config, saved: Values | None) -> list[Values]:
+    """Returns the rate at evenly spaced steps, and where it peaks. `saved` is the state of the run's checkpoint."""
+    first = 1
+    last = config.train.steps
+    schedules = [ResumableSchedule(schedule) for schedule in schedules_of(config)]
+    corners = {step for each in schedules for step in (each.schedule.start, each.schedule.start + 1, each.top_step)}
+    rate: Callable[[int], float] = _rate_by(schedules)
+    if saved and saved["step"] < last:
+        earlier = ResumableSchedule.of_checkpoint(saved)
+        resumed = resumed_schedule(earlier, saved["config"]["optim"].get("rewarm_steps"), config, saved["step"])
+        rate = _switched(saved["step"], earlier.rate, _rate_by([resumed, *_after(schedules, resumed)]))
+        # A checkpoint does not say what the rate was before its detour began.
+        first = earlier.detour.step if earlier.detour else earlier.schedule.start + 1
+        corners |= {earlier.top_step, saved["step"], saved["step"] + 1, resumed.top_step}
+    spaced = {first + round((last - first) * index / _RATE_POINTS) for index in range(_RATE_POINTS + 1)}
+    return [{"step": step, "lr": rate(step)} for step in sorted(spaced | corners) if first <= step <= last]
+
+
+def _rate_by(schedules: list[ResumableSchedule]) -> Callable[[int], float]:
+    """Returns the rate of a step, by the last of `schedules` that has begun."""
+    return lambda step: [each for each in schedules if each.schedule.start < step][-1].rate(step)
+
+
+def _after(schedules: list[ResumableSchedule], current: ResumableSchedule) -> list[ResumableSchedule]:
+    return [each for each in schedules if each.schedule.start > current.schedule.start]
+
+
+def _switched(last_step: int, before: Callable[[int], float], after: Callable[[int], float]) -> Callable[[int], float]:
+    return lambda step: before(step) if step <= last_step else after(step)
