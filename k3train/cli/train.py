@@ -104,13 +104,16 @@ def config(
         else:
             print_fields(recipes())
         return
-    loaded = load_config_or_run(config, overrides or ())
+    loaded = load_config_or_run(config, overrides or (), needs_data=False)
     if json:
         print_json(as_written(loaded))
     else:
         counts = parameters(loaded.model)
         mtp = f", and {counts.mtp:,} in the MTP layer" if counts.mtp else ""
-        say(f"# {counts.total:,} parameters, {counts.active:,} of them active{mtp}\n{as_yaml(loaded).rstrip()}")
+        say(f"# {counts.total:,} parameters, {counts.active:,} of them active{mtp}")
+        if not (loaded.data.sources or loaded.rl.tasks):
+            say("# To train it, set data.sources.")
+        say(as_yaml(loaded).rstrip())
 
 
 def _report_training(result: Trained) -> None:

@@ -11,6 +11,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from k3train.storage import locate
 
 BUILTIN_PREFIX = "builtin:"
+# The powers of ten for which the letters after a number of tokens stand.
+_EXPONENTS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
+_TOKENS = re.compile(r"((?:\d+(?:_\d+)*|\d{1,3}(?:,\d{3})+)(?:\.\d*)?(?:e\+?\d{1,2})?) ?([kmbgt]?)")
 
 
 class Section(BaseModel):
@@ -24,6 +27,17 @@ def _whole(value: Any) -> Any:
     if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", value):
         return Decimal(value)
     return value
+
+
+def _tokens(value: Any) -> Any:
+    """Lets a number of tokens be written as 15T, 300B, 1.5e9 or 1_000_000."""
+    if not isinstance(value, str):
+        return value
+    match = _TOKENS.fullmatch(value.lower())
+    number = Decimal(match[1].replace(",", "")).scaleb(_EXPONENTS[match[2]]) if match else None
+    if number is None or number != int(number):
+        raise ValueError("should be a whole number of tokens, such as 15T, 300B, 20M, 1.5e9 or 1_000_000")
+    return int(number)
 
 
 def listed(value: Any) -> Any:
@@ -57,6 +71,8 @@ def _local(value: str) -> str:
 
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**63)]
 Positive = Annotated[int, BeforeValidator(_whole), Field(gt=0, lt=2**63)]
+TokenCount = Annotated[int, BeforeValidator(_tokens), Field(ge=0, lt=2**63)]
+Tokens = Annotated[int, BeforeValidator(_tokens), Field(gt=0, lt=2**63)]
 PositiveReal = Annotated[float, Field(gt=0)]
 Real = Annotated[float, Field(ge=0)]  # Not negative.
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,12 +14,14 @@ from k3train.config.architecture import ModelConfig
 from k3train.config.deferred import MARKER
 from k3train.config.errors import check_known, explain
 from k3train.config.interpolation import interpolate
+from k3train.config.lengths import FindState, Start, State, resolve_lengths
 from k3train.config.plugins import PLUGIN_KEYS
 from k3train.config.private import revealed, without_indices
 from k3train.config.private_file import read_private
 from k3train.config.schema import Config
 from k3train.config.secrets import TRACKING_VARIABLE
 from k3train.config.serialize import as_yaml, escape
+from k3train.config.units import sources_of, with_implied
 from k3train.config.yaml_reader import Setting, parse_file, parse_override, read_file
 from k3train.errors import InputError, did_you_mean
 from k3train.storage import StoragePath, locate
@@ -42,6 +43,10 @@ def _sizes_of_hf_folder(path: str, run_dir: str) -> ModelConfig:
     return hf_config.read_config(locate(path))
 
 
+def _no_state(run_dir: str) -> None:
+    return None
+
+
 def recipes() -> dict[str, str]:
     """Returns the names of the built-in recipes, each with the comment on its first line."""
     paths = sorted((_HERE / "recipes").glob("*.yaml"), key=lambda path: path.stem)
@@ -49,32 +54,68 @@ def recipes() -> dict[str, str]:
 
 
 def load_config(
-    source: str | os.PathLike[str], overrides: Iterable[str | Setting] = (), sizes: Sizes = _sizes_of_hf_folder
+    source: str | os.PathLike[str],
+    overrides: Iterable[str | Setting] = (),
+    sizes: Sizes = _sizes_of_hf_folder,
+    *,
+    find_state: FindState = _no_state,
+    needs_data: bool = True,
 ) -> Config:
     """Loads a recipe or a YAML file, and applies ``key=value`` overrides to it.
 
-    By default ``model.pretrained`` must be a folder in Hugging Face format. `k3train.load_config` passes `sizes` that
-    can also read a run or a checkpoint.
+    By default ``model.pretrained`` must be a folder in Hugging Face format, and lengths in tokens are those of a new
+    run. `k3train.load_config` passes `sizes` that can also read a run or a checkpoint, and a `find_state` by which
+    the tokens that the run has had count. Unless it `needs_data`, the config may lack ``data.sources``.
     """
     name = os.fspath(source)
     layers = _read_layers(name, None, ())
-    return _resolve(layers, overrides, name if name in recipes() else Path(name).stem, sizes, [os.path.dirname(name)])
+    default_name = name if name in recipes() else Path(name).stem
+    folders = [os.path.dirname(name)]
+    return _resolve(layers, overrides, default_name, sizes, Start(find_state), folders, needs_data=needs_data)
 
 
-def load_saved(path: Path, overrides: Iterable[str] = (), sizes: Sizes = _sizes_of_hf_folder) -> Config:
-    """Loads the config that is saved in a run directory. The directory may have moved since."""
+def load_saved(
+    path: Path,
+    overrides: Iterable[str] = (),
+    sizes: Sizes = _sizes_of_hf_folder,
+    *,
+    find_state: FindState = _no_state,
+    branch_from: State | None = None,
+) -> Config:
+    """Loads the config that is saved in a run directory. The directory may have moved since.
+
+    Overrides that change a length or a batch need the checkpoint from which the run goes on: `find_state` gives its
+    state for a resume, and `branch_from` is its state for a branch.
+    """
     saved = [s for s in parse_file(path.read_bytes(), str(path)) if s.key != "run.dir"]
     saved.append(Setting("run.dir", escape(str(path.parent)), str(path)))
-    return _resolve([_Layer(saved, by_user=False)], overrides, path.parent.name, sizes)
+    start = _saved_start(find_state, branch_from)
+    return _resolve([_Layer(saved, by_user=False)], overrides, path.parent.name, sizes, start)
 
 
-def with_overrides(config: Config, overrides: Iterable[str], folders: Sequence[str] = ()) -> Config:
+def with_overrides(
+    config: Config,
+    overrides: Iterable[str],
+    folders: Sequence[str] = (),
+    *,
+    sizes: Sizes = _sizes_of_hf_folder,
+    find_state: FindState = _no_state,
+    branch_from: State | None = None,
+) -> Config:
     """Returns a config with overrides applied.
 
-    Private values come from the config's run directory, or from `folders` if the run has moved there.
+    Private values come from the config's run directory, or from `folders` if the run has moved there. The other
+    arguments are those of `load_saved`.
     """
-    settings = parse_file(as_yaml(config).encode(), "the saved config")
-    return _resolve([_Layer(settings, by_user=False)], overrides, config.run.name, _sizes_of_hf_folder, folders)
+    layer = _Layer(parse_file(as_yaml(config).encode(), "the saved config"), by_user=False)
+    start = _saved_start(find_state, branch_from)
+    return _resolve([layer], overrides, config.run.name, sizes, start, folders)
+
+
+def _saved_start(find_state: FindState, branch_from: State | None) -> Start:
+    if branch_from:
+        return Start(lambda _: branch_from, is_saved=True, is_branch=True)
+    return Start(find_state, is_saved=True)
 
 
 def from_dict(values: dict[str, Any]) -> Config:
@@ -121,14 +162,18 @@ def _resolve(
     overrides: Iterable[str | Setting],
     default_name: str,
     sizes: Sizes,
+    start: Start,
     folders: Sequence[str] = (),
+    *,
+    needs_data: bool = True,
 ) -> Config:
     """Merges the layers and overrides, interpolates them, fills in the defaults and validates the result.
 
     `default_name` names a run that has neither a name nor a directory. `folders` may hold its private values.
     """
     layers = [*layers, _Layer(_parse_overrides(overrides), by_user=True)]
-    settings = _merge(layers)
+    given = _merge(layers)
+    settings = with_implied(given)
     # The keys that the user gave, for `Config.was_typed`.
     typed = frozenset(setting.key for layer in layers if layer.by_user for setting in layer.settings)
 
@@ -138,18 +183,18 @@ def _resolve(
     if "${" not in str(tree["run"].get("dir")):  # Naming the run now lets ${run.name} refer to a default name.
         _name_run(tree["run"], default_name)
     interpolate(tree)
-    _fill_defaults(tree, default_name, settings)
+    _fill_defaults(tree, default_name)
     from_recipe = typed.isdisjoint(_MODEL_ORIGINS)
     tree["model"] = _with_base_sizes(tree["model"], str(tree["run"]["dir"]), sizes, from_recipe=from_recipe)
 
     private = _read_private_values(tree, settings, folders)
     try:
-        config = Config.model_validate(revealed(tree, private))
+        config = Config.model_validate(revealed(tree, private), context={"needs_data": needs_data})
     except ValidationError as error:
         raise InputError(explain(error, settings)) from None
     config._typed = typed
     config._markers = {value: marker for marker, value in private.items()}
-    return config
+    return resolve_lengths(config, sources_of(given), start)
 
 
 def _parse_overrides(overrides: Iterable[str | Setting]) -> list[Setting]:
@@ -241,7 +286,7 @@ def _name_run(run: dict[str, Any], default_name: str) -> None:
         run["name"] = Path(os.path.abspath(str(run["dir"]))).name if run.get("dir") else default_name
 
 
-def _fill_defaults(tree: dict[str, Any], default_name: str, settings: list[Setting]) -> None:
+def _fill_defaults(tree: dict[str, Any], default_name: str) -> None:
     """Sets the defaults that depend on other settings or on the environment."""
     run = tree["run"]
     _name_run(run, default_name)
@@ -252,15 +297,6 @@ def _fill_defaults(tree: dict[str, Any], default_name: str, settings: list[Setti
 
     if tree.get("rl", {}).get("tasks"):  # An RL step's padding depends on the layout, and would move the router biases.
         tree["train"].setdefault("balancing", "off")
-
-    # The phases set the run's length, unless train.steps is given beside or after them.
-    last = [s.key for s in settings if re.fullmatch(r"train\.steps|stages(\.\d+(\.steps)?)?", s.key)][-1:]
-    phases = tree.get("stages")
-    if phases and isinstance(phases, list) and last != ["train.steps"]:
-        try:
-            tree["train"]["steps"] = sum(int(float(phase["steps"])) for phase in phases)
-        except (KeyError, TypeError, ValueError, OverflowError):
-            return  # Validation will name the mistake.
 
 
 def _with_base_sizes(model: dict[str, Any], run_dir: str, sizes: Sizes, *, from_recipe: bool) -> dict[str, Any]:

@@ -14,6 +14,8 @@ from k3train.config.fields import (
     Real,
     Section,
     Share,
+    TokenCount,
+    Tokens,
 )
 
 
@@ -27,17 +29,29 @@ class OptimConfig(Section):
     clip_grad_norm: Real | None = 1.0
     """The largest norm of the gradient. `null` or 0 turns clipping off."""
     schedule: Literal["cosine", "wsd", "constant"] = "cosine"
-    """The learning-rate schedule. `wsd` is warm-up, stable, linear decay."""
+    """The learning-rate [schedule](schedules.md). `wsd` is warm-up, stable, decay."""
     warmup_steps: Count | None = None
     """By default, 1% of the steps."""
+    warmup_tokens: TokenCount | None = None
+    """The warm-up in [tokens](schedules.md#lengths-in-tokens), in place of `warmup_steps`."""
     rewarm_steps: Count | None = None
     """Given to a resume, the steps in which the rate [rises to the schedule again](runs.md#the-learning-rate). It acts
     once.
     """
     decay_fraction: Annotated[Share, Field(gt=0)] = 0.2
-    """The share of the steps over which `wsd` decays."""
+    """The share of the steps over which `wsd` decays, unless the decay is given a start or a length."""
+    decay_start_step: Count | None = None
+    """The last step before [the decay](schedules.md#the-decay). It selects `wsd`, as the next three do."""
+    decay_start_tokens: TokenCount | None = None
+    """The tokens before the decay, in place of `decay_start_step`."""
+    decay_steps: Positive | None = None
+    """The length of the decay. Given to `k3 branch`, it makes the branch [an anneal](schedules.md#an-anneal)."""
+    decay_tokens: Tokens | None = None
+    """The length of the decay in tokens, in place of `decay_steps`."""
+    decay_shape: Literal["linear", "cosine", "1-sqrt", "exponential"] = "linear"
+    """The [shape](schedules.md#the-decay) of the decay of `wsd`."""
     min_lr_ratio: Share = 0.1
-    """The last step's rate divided by the peak."""
+    """The floor, at which the decay ends, divided by the peak."""
     momentum: Decay = 0.95
     """Muon's momentum."""
     nesterov: bool = True

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from k3train.config import Config
-from k3train.config.phases import PhaseSettings, key_of, phases_of
+from k3train.config.phases import PhaseSettings, key_of, phases_of, segments_of
 from k3train.errors import InputError
 
 # Called as require(key, value, fits, problem). It raises InputError unless fits(value).
@@ -87,6 +87,8 @@ def _check(config: Config, require: Require) -> None:
     _check_pipeline(config, require)
     for phase in phases_of(config):
         _check_batch(config, phase, require)
+    if config.train.batch_ramp_start:
+        _check_ramp(config)
 
 
 def _check_rollouts(config: Config) -> None:
@@ -170,17 +172,45 @@ def _check_batch(config: Config, phase: PhaseSettings, require: Require) -> None
     usable = [n for n in range(1, dp) if phase.global_batch % (n * phase.micro_batch) == 0]
     other_way = f" (parallel.dp={usable[-1]} would do)" if usable else ""
     require(batch_key, phase.global_batch, lambda n: n % per_pass == 0, f"does not divide by {factors}{other_way}")
-    if parallel.schedule == "zero_bubble" or (parallel.schedule == "1f1b" and parallel.virtual_stages > 1):
+    require(
+        batch_key,
+        phase.global_batch,
+        lambda batch: _can_deal(config, batch, phase.micro_batch),
+        f"gives {phase.global_batch // per_pass} micro-batches, which an interleaved schedule cannot deal into "
+        f"equal rounds of at least parallel.pp={parallel.pp}",
+    )
 
-        def has_equal_rounds(batch: int) -> bool:
-            micro_batches, remainder = divmod(batch, per_pass)
-            rounds = max(1, micro_batches // parallel.pp)
-            return remainder == 0 and micro_batches % rounds == 0
 
-        require(
-            batch_key,
-            phase.global_batch,
-            has_equal_rounds,
-            f"gives {phase.global_batch // per_pass} micro-batches, which an interleaved schedule cannot deal into "
-            f"equal rounds of at least parallel.pp={parallel.pp}",
+def _needs_equal_rounds(config: Config) -> bool:
+    parallel = config.parallel
+    return parallel.schedule == "zero_bubble" or (parallel.schedule == "1f1b" and parallel.virtual_stages > 1)
+
+
+def _can_deal(config: Config, batch: int, micro_batch: int) -> bool:
+    """Returns whether a batch divides evenly among the data-parallel ranks, and into the pipeline's rounds."""
+    micro_batches, remainder = divmod(batch, (config.parallel.dp or 1) * micro_batch)
+    rounds = max(1, micro_batches // config.parallel.pp) if _needs_equal_rounds(config) else 1
+    return remainder == 0 and micro_batches % rounds == 0
+
+
+def _check_ramp(config: Config) -> None:
+    """Checks that the layout can run each batch of the ramp. Rounding one to fit would change the run."""
+    train = config.train
+    parallel = config.parallel
+    for segment in segments_of(config):
+        if _can_deal(config, segment.global_batch, segment.micro_batch):
+            continue
+        unit = (parallel.dp or 1) * segment.micro_batch
+        factors = f"parallel.dp * {key_of(config, segment, 'micro_batch')}"
+        problem = f"does not divide by {factors} = {unit}"
+        if segment.global_batch % unit == 0:
+            problem = f"an interleaved schedule cannot deal into equal rounds of at least parallel.pp={parallel.pp}"
+            unit *= parallel.pp
+        is_start = segment.global_batch == train.batch_ramp_start or train.batch_ramp_increment is None
+        name = "batch_ramp_start" if is_start else "batch_ramp_increment"
+        raise InputError(
+            f"train.{name}={getattr(train, name)} gives a batch of {segment.global_batch} at step "
+            f"{segment.first_step}, which {problem}. Make train.batch_ramp_start and train.batch_ramp_increment "
+            f"multiples of {unit}. A run that is past step {train.batch_ramp_steps} can drop its ramp with "
+            "train.batch_ramp_start=null."
         )

@@ -1,9 +1,10 @@
-"""The training phases of a run, which the config lists under ``stages``."""
+"""The training phases of a run, which the config lists under ``stages``, and each step's batch within them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from k3train.config.batch_ramp import ramp_batch, ramp_boundaries
 from k3train.config.data import DataSource
 from k3train.config.schema import Config
 from k3train.config.training import TrainingPhase
@@ -28,7 +29,7 @@ class PhaseSettings:
 
 
 def phases_of(config: Config) -> list[PhaseSettings]:
-    """Returns the run's phases. A run without ``stages`` has one. The last phase lasts until the run ends."""
+    """Returns the run's phases, each with its full batch. A run without ``stages`` has one. The last has no end."""
     phases = []
     first_step = 1
     if config.rl.tasks:
@@ -54,8 +55,14 @@ def phases_of(config: Config) -> list[PhaseSettings]:
 
 
 def phase_at(config: Config, step: int) -> PhaseSettings:
-    """Returns the phase to which a step belongs."""
-    return [phase for phase in phases_of(config) if phase.first_step <= max(step, 1)][-1]
+    """Returns the phase to which a step belongs, with that step's batch, which is smaller during a ramp."""
+    return _at(config, phases_of(config), max(step, 1))
+
+
+def _at(config: Config, phases: list[PhaseSettings], step: int) -> PhaseSettings:
+    phase = [phase for phase in phases if phase.first_step <= step][-1]
+    batch = ramp_batch(config, step)
+    return replace(phase, global_batch=batch) if batch and batch < phase.global_batch else phase
 
 
 def segments_of(config: Config) -> list[PhaseSettings]:
@@ -63,7 +70,13 @@ def segments_of(config: Config) -> list[PhaseSettings]:
 
     Each has its phase's `index`, and its own `first_step` and `global_batch`.
     """
-    return phases_of(config)
+    phases = phases_of(config)
+    segments: list[PhaseSettings] = []
+    for step in sorted(ramp_boundaries(config).union(phase.first_step for phase in phases)):
+        segment = replace(_at(config, phases, step), first_step=step)
+        if not segments or (segment.index, segment.global_batch) != (segments[-1].index, segments[-1].global_batch):
+            segments.append(segment)
+    return segments
 
 
 def steps_by_segment(config: Config, after: int = 0, until: int | None = None) -> list[tuple[PhaseSettings, int]]:

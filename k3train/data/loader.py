@@ -116,7 +116,7 @@ class Loader:
         if self._rank == 0:
             self._check_next_source(step)
         rows = [self.open_datasets.row(self.history, step, row) for row in self.rows(step)]
-        return self.pack(rows, len(rows), self.history.phase(step).seq_len)
+        return self._pack(rows, len(rows), self.history.phase(step).seq_len)
 
     def _check_next_source(self, step: int) -> None:
         """Checks the manifest of one source, each in turn, and raises if the previous check found a change.
@@ -134,7 +134,7 @@ class Loader:
             self._manifest_check = in_background(guard.check_manifest)
             self._manifest_checks += 1
 
-    def pack(self, rows: Sequence[Row], count: int, seq_len: int) -> Batch:
+    def _pack(self, rows: Sequence[Row], count: int, seq_len: int) -> Batch:
         """Reads `rows` into a batch of `count` rows, of which the rest is padding. Remote rows are read in parallel."""
         batch = Batch.empty(count, seq_len)
 
@@ -180,4 +180,4 @@ class Loader:
                 for quota in quotas
                 for index in range(max(start - quota.first, 0), min(stop - quota.first, quota.size))
             ]
-            yield self.pack(rows, rows_at_once, phase.seq_len)
+            yield self._pack(rows, rows_at_once, phase.seq_len)

@@ -8,6 +8,7 @@ number, so the state does not depend on the parallel layout.
 from __future__ import annotations
 
 import bisect
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
@@ -91,7 +92,13 @@ class DataState:
             return self
         read = self.tokens_read(phase.first_step - 1)
         sources = tuple(replace(source, offset=read.get(source.dataset, 0)) for source in phase.shares)
-        return DataState([*self.phases, replace(phase, shares=sources)], self.gaps)
+        # A copy keeps the mixtures of the earlier phases, of which a batch ramp makes many.
+        state = copy.copy(self)
+        state.phases = [*self.phases, replace(phase, shares=sources)]
+        state.gaps = list(self.gaps)
+        state._mixtures = [*self._mixtures, _mixture(sources)]
+        state._samplers = {}
+        return state
 
     def inherited_at(self, step: int) -> DataState:
         """Returns the first state of a new run that starts from this one's `step`. Each source keeps its position."""
@@ -114,11 +121,12 @@ class DataState:
         """Returns how many tokens have been read from each dataset by the end of `step`, by its fingerprint."""
         read: dict[str, int] = {}
         last_steps = [phase.first_step - 1 for phase in self.phases[1:]] + [step]
-        for phase, mixture, last_step in zip(self.phases, self._mixtures, last_steps, strict=False):
-            if phase.first_step <= step:
+        # A dataset's last phase has its position, as the offset there counts the phases before.
+        for phase, mixture, last_step in reversed(list(zip(self.phases, self._mixtures, last_steps, strict=False))):
+            if phase.first_step <= step and any(source.dataset not in read for source in phase.shares):
                 sequences = self._batches(phase, min(last_step, step)) * phase.global_batch
                 for source, count in zip(phase.shares, mixture.counts(sequences), strict=True):
-                    read[source.dataset] = source.offset + count * phase.seq_len
+                    read.setdefault(source.dataset, source.offset + count * phase.seq_len)
         return read
 
     def _index(self, step: int) -> int:
@@ -127,6 +135,16 @@ class DataState:
     def phase(self, step: int) -> MixturePhase:
         """Returns the phase that `step` belongs to."""
         return self.phases[self._index(step)]
+
+    def comparable_since(self, step: int) -> int:
+        """Returns the first step whose loss is comparable with that of `step`: since then only the batch has grown."""
+        index = self._index(step)
+        while index and self.phases[index - 1].first_step != _INHERITED:
+            before, after = self.phases[index - 1 : index + 1]
+            if before.global_batch > after.global_batch or replace(before, global_batch=after.global_batch) != after:
+                break
+            index -= 1
+        return self.phases[index].first_step
 
     def sequence(
         self,

@@ -38,7 +38,7 @@ from k3train.storage import locate
 
 Skip = tuple[int, int] | None  # The first and the last step whose batches are left out.
 # The settings that decide which batch a step gets.
-_DATA_KEYS = ("data.sources", "data.seq_len", "train.global_batch", "run.seed", "stages")
+_DATA_KEYS = ("data.sources", "data.seq_len", "train.global_batch", "train.batch_ramp_", "run.seed", "stages")
 
 
 def roll_back(
@@ -192,7 +192,7 @@ def _hold_first_weights(config: Config, inform: Callable[[str], None]) -> None:
 
 def _warn_of_other_data(config: Config, target: Checkpoint, inform: Callable[[str], None]) -> None:
     changes = changes_since(target.state()["config"], as_dict(config))
-    changes = {key: change for key, change in changes.items() if key in _DATA_KEYS}
+    changes = {key: change for key, change in changes.items() if key.startswith(_DATA_KEYS)}
     if changes:
         inform(
             f"warning: the data's settings have changed since step {target.step} ({describe(changes)}). "

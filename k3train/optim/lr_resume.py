@@ -93,7 +93,7 @@ def resumed_schedule(
         top = schedule.warmed_rate(step + rewarm_steps)
         if top > low:
             return ResumableSchedule(schedule, Rewarmup(step, low if rewarm_steps else top, step + rewarm_steps, top))
-    is_warming = step < earlier.top_step
+    is_warming = step < earlier.top_step and not schedule.is_annealing_after(step)
     if math.isclose(rate, schedule.rate(step)) and (is_warming or step >= schedule.peak_step):
         return ResumableSchedule(schedule)
     if is_warming and rate < schedule.warmed_rate(step):

@@ -10,29 +10,42 @@ from k3train.config.optim import OptimConfig
 from k3train.config.schema import Config
 
 _DEFAULT_WARMUP_FRACTION = 0.01
-DECAY_KEYS = {"schedule", "decay_fraction", "min_lr_ratio"}
+DECAY_KEYS = {"schedule", "decay_fraction", "decay_start_step", "decay_steps", "decay_shape", "min_lr_ratio"}
 # The rate's height above the floor, from 1 to 0, as the decay's progress goes from 0 to 1.
 _SHAPES: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: 1.0 - progress,
     "cosine": lambda progress: 0.5 * (math.cos(math.pi * progress) + 1.0),
+    "1-sqrt": lambda progress: 1.0 - math.sqrt(progress),
+    "exponential": lambda progress: 2.0 * math.pow(0.5, progress) - 1.0,
 }
 
 
+def _given_start(settings: OptimConfig) -> int | None:
+    return settings.decay_start_step if settings.schedule == "wsd" else None
+
+
 def _warmup_steps(settings: OptimConfig, steps: int) -> int:
-    return round(_DEFAULT_WARMUP_FRACTION * steps) if settings.warmup_steps is None else settings.warmup_steps
+    """Returns the length of the warm-up, which ends at the latest where the decay is set to start."""
+    warmup = round(_DEFAULT_WARMUP_FRACTION * steps) if settings.warmup_steps is None else settings.warmup_steps
+    start = _given_start(settings)
+    return warmup if start is None else min(warmup, start)
 
 
 def _decay(settings: OptimConfig, steps: int) -> tuple[int, int]:
     """Returns the last step before the decay, and the step at which it reaches the floor."""
+    start = _given_start(settings)
+    if start is not None:
+        return start, start + (settings.decay_steps or max(steps - start, 1))
     warmup = _warmup_steps(settings, steps)
     end = max(steps, warmup + 1)
     if settings.schedule != "wsd":
         return warmup, end
-    return max(end - max(1, round(settings.decay_fraction * steps)), warmup), end
+    length = settings.decay_steps or max(1, round(settings.decay_fraction * steps))
+    return max(end - length, warmup), end
 
 
 def learning_rate(settings: OptimConfig, steps: int, step: int) -> float:
-    """Returns the rate of `step`, from 1 to `steps`. It peaks at the warm-up's end and is lowest at the last step."""
+    """Returns the rate of `step`, from 1 to `steps`. It peaks at the warm-up's end, and is lowest at the decay's."""
     warmup = _warmup_steps(settings, steps)
     if warmup and step <= warmup:
         return settings.lr * step / warmup
@@ -42,7 +55,7 @@ def learning_rate(settings: OptimConfig, steps: int, step: int) -> float:
     start, end = _decay(settings, steps)
     if step > end:
         return floor
-    shape = _SHAPES["cosine" if settings.schedule == "cosine" else "linear"]
+    shape = _SHAPES["cosine" if settings.schedule == "cosine" else settings.decay_shape]
     return floor + shape(max(step - start, 0) / (end - start)) * (settings.lr - floor)
 
 
@@ -62,6 +75,18 @@ class LRSchedule:
     def peak_step(self) -> int:
         """The last step of the warm-up."""
         return self.start + _warmup_steps(self.settings, self.steps)
+
+    @property
+    def decay(self) -> range:
+        """The steps in which the rate falls. At the last of them it is at the floor."""
+        if self.settings.schedule == "constant":
+            return range(0)
+        before, last = _decay(self.settings, self.steps)
+        return range(self.start + before + 1, self.start + last + 1)
+
+    def is_annealing_after(self, step: int) -> bool:
+        """Returns whether the decay was set to start by `step`. That ends any warm-up."""
+        return _given_start(self.settings) is not None and self.decay.start <= step + 1
 
     @property
     def floor(self) -> float:
@@ -84,7 +109,13 @@ def schedules_of(config: Config) -> list[LRSchedule]:
     """Returns the run's schedules: one, or two if it pre-trains a model and then tunes its draft."""
     settings = OptimConfig(**config.optim.model_dump(include={"lr", "warmup_steps", *DECAY_KEYS}))
     before = config.steps_before_draft
-    both = LRSchedule(settings, 0, before), LRSchedule(settings, before, config.train.steps - before)
+    # A decay's start is a step of the run, and belongs to the schedule in which it lies.
+    start = settings.decay_start_step
+    first = second = settings
+    if before and start is not None:
+        first = settings.model_copy(update={"decay_start_step": start if start < before else None})
+        second = settings.model_copy(update={"decay_start_step": None if start < before else start - before})
+    both = LRSchedule(first, 0, before), LRSchedule(second, before, config.train.steps - before)
     return [schedule for schedule in both if schedule.steps > 0]
 
 

@@ -1,4 +1,4 @@
-"""Imports the two classes that k3train uses from megatron-core, without its seconds of loading torch's compiler."""
+"""Imports the one class that k3train uses from megatron-core, without its seconds of loading torch's compiler."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-__all__ = ["OptimizerParamScheduler", "RankGenerator"]
+__all__ = ["RankGenerator"]
 
 _NO_COMPILER = "TORCHDYNAMO_DISABLE"
 
@@ -27,5 +27,4 @@ def _uncompiled() -> Iterator[None]:
 
 
 with _uncompiled(), warnings.catch_warnings(action="ignore"):  # It warns that Transformer Engine and Apex are missing.
-    from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
     from megatron.core.parallel_state import RankGenerator

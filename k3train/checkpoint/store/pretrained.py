@@ -13,6 +13,7 @@ from typing import Any
 from k3train.checkpoint.store.catalog import Catalog, folder_checkpoint
 from k3train.checkpoint.store.tiers import FOLDER_NAME, Checkpoint, DamagedCheckpoint, newest_run_state
 from k3train.config import Config, ModelConfig, hf_config, loader
+from k3train.config.units import derived_steps
 from k3train.config.yaml_reader import Setting
 from k3train.errors import InputError
 from k3train.rundir.run_dir import RunDir
@@ -24,7 +25,16 @@ def load_config(source: str | os.PathLike[str], overrides: Iterable[str | Settin
 
     Raises `ValueError` with the key and its place if a setting is unknown, repeated or out of range.
     """
-    config = loader.load_config(source, overrides, sizes_of)
+    return _load(source, overrides, needs_data=True)
+
+
+def load_to_show(source: str, overrides: Iterable[str]) -> Config:
+    """Like `load_config`, but the config may lack ``data.sources``."""
+    return _load(source, overrides, needs_data=False)
+
+
+def _load(source: str | os.PathLike[str], overrides: Iterable[str | Setting], *, needs_data: bool) -> Config:
+    config = loader.load_config(source, overrides, sizes_of, find_state=_newest_state, needs_data=needs_data)
     names_other_runs = config.model.pretrained or config.distill.teachers
     return _resolve_runs(config, _own_config(config.run.dir) if names_other_runs else None)
 
@@ -36,10 +46,21 @@ def load_without_run(source: str, overrides: Iterable[str]) -> Config:
 
 def load_run_config(run: RunDir, overrides: Iterable[str]) -> Config:
     """Loads a run's saved config and applies overrides, which may name other runs."""
-    if not overrides:
-        return run.config()
+    if not overrides and not derived_steps(saved := run.config()):
+        return saved
     run.check_config_file()
-    return _resolve_runs(loader.load_saved(run.config_file, overrides, sizes_of), _own_config(str(run.path)))
+    config = loader.load_saved(run.config_file, overrides, sizes_of, find_state=_newest_state)
+    return _resolve_runs(config, _own_config(str(run.path))) if overrides else config
+
+
+def override_run_config(config: Config, overrides: Iterable[str]) -> Config:
+    """Like `load_run_config`, for a config of the run that is not saved yet."""
+    changed = loader.with_overrides(config, overrides, sizes=sizes_of, find_state=_newest_state)
+    return _resolve_runs(changed, _own_config(config.run.dir))
+
+
+def _newest_state(run_dir: str) -> dict[str, Any] | None:
+    return newest_run_state(RunDir(run_dir))
 
 
 def checkpoint_at(path: str) -> Checkpoint | None:

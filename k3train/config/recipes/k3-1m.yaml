@@ -15,7 +15,7 @@ train:
 optim:
   lr: 5e-6
   schedule: wsd
-  decay_fraction: 0.003984
+  decay_steps: 1000
   min_lr_ratio: 0
 parallel:
   tp: 8

@@ -15,7 +15,7 @@ train:
 optim:
   lr: 2e-5
   schedule: wsd
-  decay_fraction: 0.02
+  decay_steps: 5000
   min_lr_ratio: 0.25
 parallel:
   tp: 8
