@@ -36,6 +36,7 @@ from k3train.monitoring.mlflow.run import MlflowRun, find_or_create_experiment, 
 from k3train.monitoring.mlflow.tags import attempt_tags, dataset_inputs
 from k3train.monitoring.mlflow.url import save_mlflow_url
 from k3train.monitoring.report.report import Report
+from k3train.monitoring.score_points import ScoreSender
 from k3train.monitoring.state import RunState, state_of
 from k3train.rundir import RunDir
 from k3train.rundir.events import CodeChanged, JobEnding, Profiled, RolledBack, Saved, StacksSaved, Start
@@ -109,6 +110,7 @@ class MlflowSync:
         self._client = connect(uri)
         self._config = run.config()
         self._history = RunHistory(run)
+        self._scores = ScoreSender(run)
         self.experiment_id = find_or_create_experiment(self._client, self._config.mlflow.experiment, artifact_root(uri))
         self._branch_runs: dict[int, MlflowRun] = {}
         self._root = self._run_of_branch(0)
@@ -136,12 +138,18 @@ class MlflowSync:
         self._send_code_changes()
         self._send_steps()
         self._send_checkpoints()
+        self._scores.send(self._run_of_branch)
         self._send_goodput(state)
         self._send_state(newest, self._expected_state(state, attempt), attempt)
         self._send_report(newest, state)
         self._send_event_files()
         if self._config.rl.tasks:
             self._send_samples(newest)
+
+    def send_scores(self) -> None:
+        """Sends only the benchmark scores, as a side job does when it has made some."""
+        self._history.update()
+        self._scores.send(self._run_of_branch)
 
     def page(self, server: str) -> str:
         """Returns the URL of the run's page on `server`."""
