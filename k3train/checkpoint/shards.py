@@ -14,6 +14,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from k3train.checkpoint.store.shard_copy import DIGEST_LENGTH, rows_per_block
 from k3train.checkpoint.store.tiers import DamagedCheckpoint, file_entry
 from k3train.errors import InputError
 from k3train.kernels.pinning import pin
@@ -21,9 +22,7 @@ from k3train.model.safetensors_io import SafetensorsFile, TensorSpec, as_bytes, 
 from k3train.storage import Readable
 from k3train.storage.timeouts import in_background
 
-_BLOCK_BYTES = 1 << 20  # A block is as many whole rows as fit in this size, and at least one.
 _BLOCKS_PER_READ = 8  # Fewer round trips to S3 or to another node.
-_DIGEST_LENGTH = 16  # Hexadecimal digits. A tensor's checksums are joined into one string.
 
 
 def shard_name(rank: int) -> str:
@@ -33,14 +32,14 @@ def shard_name(rank: int) -> str:
 
 def _block_starts(spec: TensorSpec) -> range:
     """Returns the first row of each block. The range's step is the number of rows in a block."""
-    return range(0, spec.shape[0], max(1, _BLOCK_BYTES * spec.shape[0] // spec.nbytes))
+    return range(0, spec.shape[0], rows_per_block(spec.shape[0], spec.nbytes))
 
 
 def blank_header(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, TensorSpec]]:
     """Returns the header of a file of `tensors` with zeros for its checksums, and their specs in the file's order."""
     specs = widest_first({name: TensorSpec(tuple(t.shape), t.dtype) for name, t in tensors.items()})
     return encode_header(
-        specs, {name: "0" * _DIGEST_LENGTH * len(_block_starts(spec)) for name, spec in specs.items()}
+        specs, {name: "0" * DIGEST_LENGTH * len(_block_starts(spec)) for name, spec in specs.items()}
     ), specs
 
 
@@ -130,7 +129,7 @@ class ShardFile:
             group = wanted[at : at + _BLOCKS_PER_READ]
             rows = self._file.read(name, slice(starts[group[0]], starts[group[-1]] + starts.step))
             for index, block in zip(group, rows.split(starts.step), strict=True):
-                checksum = self._file.metadata[name][index * _DIGEST_LENGTH : (index + 1) * _DIGEST_LENGTH]
+                checksum = self._file.metadata[name][index * DIGEST_LENGTH : (index + 1) * DIGEST_LENGTH]
                 if xxhash.xxh3_64_hexdigest(as_bytes(block)) != checksum:
                     raise DamagedCheckpoint(f"{self._file.location} does not match its checksum, in {name}")
             yield starts[group[0]], rows

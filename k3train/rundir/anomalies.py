@@ -35,7 +35,8 @@ _ANOMALIES_FILE = "anomalies.json"
 _RELEASED_FILE = "released.json"
 FILES = (_ANOMALIES_FILE, _RELEASED_FILE)
 Cause = Literal["spike", "divergence", "corruption", "unknown"]
-_ALL_BRANCHES = 2**31  # A branch number beyond any real one, so that no rollback undoes the anomaly.
+_LOSS_ID = re.compile(r"(?P<cause>spike|divergence)-\d+-(?P<step>\d+)")
+_ALL_BRANCHES = 2**31  # A number of rollbacks beyond any real one, so that no rollback undoes the anomaly.
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,25 @@ def release(folder: StoragePath, anomalies: Iterable[Anomaly]) -> None:
     """Closes anomalies that a person has accepted. `folder` is a run directory or a remote folder."""
     released = {*_released_ids(folder), *(anomaly.id for anomaly in anomalies)}
     _FORMAT.write(folder / _RELEASED_FILE, {"released": sorted(released)})
+
+
+def inherit(parent: StoragePath, still_open: Iterable[Anomaly], folder: StoragePath, step: int) -> None:
+    """Gives the branch in `folder` those of its `parent`'s anomalies that are in the checkpoint of `step`.
+
+    They are open or accepted as they were there. The branch has made no rollback yet, and the id of a spike or a
+    divergence has the number of rollbacks.
+    """
+
+    def own_id(name: str) -> str:
+        return _LOSS_ID.sub(r"\g<cause>-0-\g<step>", name)
+
+    found = [replace(each, id=own_id(each.id), branch=0) for each in still_open if each.step <= step]
+    if found:
+        _FORMAT.write(folder / _ANOMALIES_FILE, {"anomalies": [asdict(anomaly) for anomaly in found]})
+    # The checkpoint's record of recent losses would open these again.
+    accepted = filter(None, map(_LOSS_ID.fullmatch, _released_ids(parent)))
+    if released := {own_id(name[0]) for name in accepted if int(name["step"]) <= step} - {each.id for each in found}:
+        _FORMAT.write(folder / _RELEASED_FILE, {"released": sorted(released)})
 
 
 class AnomalyLog:
@@ -221,7 +241,7 @@ def _corruption_in_event_log(run: RunDir) -> list[Anomaly]:
     newest = RollbackHistory.of(run).branch
     every = last_known_config(run).resilience.compare_every_steps
 
-    # The run was on the branch before the one that the first later rollback began.
+    # The run was on the course before the one that the first later rollback began.
     def branch_at(moment: float) -> int:
         return min((later.branch - 1 for later in rollbacks if later.time > moment), default=newest)
 

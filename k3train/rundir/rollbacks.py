@@ -1,14 +1,15 @@
 """``rollbacks.json``: the run's rollback history, and the request for another rollback.
 
-Each rollback begins a new *branch* of the run, numbered from 1. The history says which steps still belong to the run,
-and which batches it skips. `k3train.checkpoint.store.rollback` carries a rollback out.
+Each rollback begins a new *course* of the run, numbered from 1. Stored records have that number under the key
+``branch``, which has nothing to do with ``k3 branch``. The history says which steps still belong to the run, and which
+batches it skips. `k3train.checkpoint.store.rollback` carries a rollback out.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated
 
 from pydantic import Field
@@ -17,6 +18,7 @@ from k3train.errors import InputError
 from k3train.rundir.journal import Entry
 from k3train.rundir.lease import latest_attempt
 from k3train.rundir.metrics_records import sanitize_metrics
+from k3train.rundir.parent import read_parent
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import StoragePath, locate
 from k3train.storage.records import Count, Moment, RecordFormat
@@ -41,22 +43,23 @@ class Rollback:
     id: str
     time: Moment
     to: Count  # The step of the checkpoint to go back to.
-    skip: Pair | None  # The first and last batch to skip, by their steps on the abandoned branch.
+    skip: Pair | None  # The first and last batch to skip, by their steps on the abandoned course.
     automatic: bool  # Whether the trainer asked for it, and not a person.
     reason: str
     in_remote: bool  # Whether only ``checkpoint.remote`` had that checkpoint.
     # The rest is filled in when it is carried out.
-    from_step: int = 0  # The step that the abandoned branch had reached.
+    from_step: int = 0  # The step that the abandoned course had reached.
     gaps: list[Pair] = field(default_factory=list)  # All `SkippedBatches`, those of earlier rollbacks included.
     line: Entry = field(default_factory=dict)  # The metrics record of step `to`.
-    settled: bool = False  # Whether the abandoned branch's checkpoints have been moved away.
+    settled: bool = False  # Whether the abandoned course's checkpoints have been moved away.
 
 
 @dataclass(frozen=True)
 class RollbackHistory:
-    """A run's rollbacks, oldest first. Rollback N begins branch N; the run began on branch 0."""
+    """A run's rollbacks, oldest first. Rollback N begins course N; the run began on course 0."""
 
     rollbacks: tuple[Rollback, ...] = ()
+    inherited: tuple[SkippedBatches, ...] = ()  # What the parent skipped, in a run that ``k3 branch`` has made.
 
     @classmethod
     def of(cls, run: RunDir) -> RollbackHistory:
@@ -71,24 +74,35 @@ class RollbackHistory:
         file = folder / FILE
         if not file.is_file():
             return cls()
-        return cls(tuple(_FORMAT.validate(_FORMAT.read(file).get("rollbacks"), list[Rollback], file)))
+        stored = _FORMAT.read(file)
+        rollbacks = _FORMAT.validate(stored.get("rollbacks"), list[Rollback], file)
+        inherited = _FORMAT.validate(stored.get("inherited", []), list[Pair], file)
+        return cls(tuple(rollbacks), tuple((step, count) for step, count in inherited))
 
     def write(self, folder: StoragePath) -> None:
         entries = [asdict(rollback) for rollback in self.rollbacks]
-        _FORMAT.write(folder / FILE, {"rollbacks": entries})
+        _FORMAT.write(folder / FILE, {"rollbacks": entries} | ({"inherited": self.inherited} if self.inherited else {}))
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.rollbacks or self.inherited)
+
+    def before(self, number: int) -> RollbackHistory:
+        """Returns the history as it was before rollback `number`, counted from 1."""
+        return replace(self, rollbacks=self.rollbacks[: number - 1])
 
     @property
     def branch(self) -> int:
-        """The number of the current branch."""
+        """The number of the current course."""
         return len(self.rollbacks)
 
     def skipped_batches(self, branch: int | None = None) -> list[SkippedBatches]:
-        """Returns the batches that `branch` skips, by default the current one."""
+        """Returns the batches that the course numbered `branch` skips, by default the current one."""
         made = self.rollbacks[:branch]
-        return [(step, count) for step, count in made[-1].gaps] if made else []
+        return [(step, count) for step, count in made[-1].gaps] if made else list(self.inherited)
 
     def branch_of(self, step: int) -> int:
-        """Returns the branch that made, or will make, the run's `step`."""
+        """Returns the course that made, or will make, the run's `step`."""
         return max((number for number, rollback in enumerate(self.rollbacks, 1) if rollback.to < step), default=0)
 
     def contains(self, record: Entry) -> bool:
@@ -96,13 +110,13 @@ class RollbackHistory:
         return all(record["step"] <= rollback.to for rollback in self.rollbacks[record.get("branch", 0) :])
 
     def repeats(self, record: Entry) -> bool:
-        """Returns whether the current branch trains on the same batches as a metrics record's did, up to its step."""
+        """Returns whether the current course trains on the same batches as a metrics record's did, up to its step."""
         return all(
             not later.skip or record["step"] < later.skip[0] for later in self.rollbacks[record.get("branch", 0) :]
         )
 
     def hides(self, step: int) -> bool:
-        """Returns whether a checkpoint of `step` is of an abandoned branch, and has yet to be moved away."""
+        """Returns whether a checkpoint of `step` is of an abandoned course, and has yet to be moved away."""
         return any(not rollback.settled and step > rollback.to for rollback in self.rollbacks)
 
 
@@ -110,7 +124,8 @@ def current_metrics_record(run: RunDir) -> Entry:
     """Returns the metrics record of the step where the run stands, or {} if there is none.
 
     Just after a rollback, that is the record of the rollback's target. If the rollback history cannot be read, it is
-    the last record of the metrics log. It reads only one line of the log.
+    the last record of the metrics log. A branch stands at its parent's step until it has made one. It reads only one
+    line of the log.
     """
     record = next(run.metrics.backward(), {})
     with suppress(InputError):
@@ -118,6 +133,8 @@ def current_metrics_record(run: RunDir) -> Entry:
         if record.get("branch", 0) < history.branch:
             rollback = history.rollbacks[-1]
             return sanitize_metrics(rollback.line) or ({"step": rollback.to} if rollback.line else {})
+    if not record and (parent := read_parent(run)):
+        return {"step": parent.step}
     return record
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import k3train
 from k3train.checkpoint import manager, shards
 from k3train.checkpoint.reader import CheckpointReader, find_damage
+from k3train.checkpoint.store import shard_copy
 from k3train.checkpoint.store.tiers import DamagedCheckpoint, Tier, committed
 from k3train.model.shard import TensorShard
 from k3train.rundir import RunDir
@@ -124,7 +125,7 @@ def test_the_files_are_plain_safetensors_and_json(unbroken):
 
 
 def test_a_reader_checks_only_the_blocks_that_it_needs(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "_BLOCK_BYTES", 3 * 16)
+    monkeypatch.setattr(shard_copy, "_BLOCK_BYTES", 3 * 16)
     tensor = torch.randn(10, 4)
     file = tmp_path / "shard"
     snapshot = shards.Snapshot({"x": tensor})

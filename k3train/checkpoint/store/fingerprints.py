@@ -15,6 +15,8 @@ from k3train.config.fields import BUILTIN_PREFIX
 from k3train.config.loader import from_dict
 from k3train.config.phases import phase_at
 from k3train.errors import InputError, some
+from k3train.rundir.lease import latest_number
+from k3train.rundir.parent import read_parent
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
 from k3train.storage.records import RecordFormat
@@ -53,7 +55,8 @@ def check_same_data(config: Config, state: dict[str, Any], fingerprints: Mapping
     changed = changed_paths(state, fingerprints)
     if not changed:
         return
-    accepted = _accepted(RunDir(config.run.dir))
+    run = RunDir(config.run.dir)
+    accepted = _accepted(run)
     refused = [path for path in changed if accepted.get(path) != fingerprints[path]]
     if not refused:
         return
@@ -68,8 +71,10 @@ def check_same_data(config: Config, state: dict[str, Any], fingerprints: Mapping
             if folder:
                 advice += f" The run read it from {folder}."
     again = f"k3 resume {shlex.quote(config.run.dir)} --new-data"
-    if not RunDir(config.run.dir).config_file.is_file():
+    if not run.config_file.is_file():
         again = "give k3 resume --new-data"
+    elif read_parent(run) and not latest_number(run):
+        again = "add --new-data"
     raise InputError(
         f"the data has changed under its path since the checkpoint of step {state['step']}: {listed}. {advice} "
         f"To go on with the new data: {again}"

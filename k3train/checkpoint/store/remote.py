@@ -31,7 +31,7 @@ from k3train.checkpoint.store.tiers import (
 )
 from k3train.config.resilience import CheckpointConfig
 from k3train.errors import InputError, some
-from k3train.rundir import anomalies
+from k3train.rundir import anomalies, rollbacks
 from k3train.rundir.identity import forget_original_remote
 from k3train.rundir.rollbacks import RollbackHistory
 from k3train.rundir.run_dir import RunDir
@@ -47,8 +47,8 @@ ADOPTED = "adopt"
 class RemoteTier(Tier):
     """The checkpoints in a remote folder that no rollback in `history` has undone.
 
-    Each rollback begins a new *branch* of the run. S3 cannot rename, and may be unreachable during a rollback. So
-    branch N uploads to a folder of its own, ``checkpoints-branch-N``, and nothing is ever moved.
+    Each rollback begins a new *course* of the run. S3 cannot rename, and may be unreachable during a rollback. So
+    course N uploads to a folder of its own, ``checkpoints-branch-N``, and nothing is ever moved.
     """
 
     history: RollbackHistory
@@ -66,7 +66,7 @@ class RemoteTier(Tier):
 
     def folders(self) -> list[Checkpoint]:
         found = [c for branch in range(self.history.branch + 1) for c in self._of_branch(branch).folders()]
-        # A folder counts only if it is in the branch that its step now belongs to.
+        # A folder counts only if it is in the course that its step now belongs to.
         return sorted((c for c in found if c == self.at(c.step)), key=lambda checkpoint: checkpoint.step)
 
 
@@ -100,9 +100,16 @@ class Remote:
         if recorded_owner != owner:
             owner.write(self._root)
         history = RollbackHistory.of(self._run)
-        if history.rollbacks and history != RollbackHistory.read(self._root):
+        if not history.is_empty and history != RollbackHistory.read(self._root):
             history.write(self._root)
         _copy_anomalies(locate(self._run.path), self._root)
+
+    def give_up(self) -> None:
+        """Undoes `claim`, for a run that is removed before it has uploaded anything."""
+        owner = Owner.read(self._root)
+        if owner and owner.is_run(self._run):
+            for name in (rollbacks.FILE, *anomalies.FILES, remote_owner.FILE):
+                (self._root / name).remove()
 
     def check_adoptable(self) -> RemoteTier:
         """Returns the folder's checkpoints if the run may take it over, and raises `InputError` if not.
@@ -132,11 +139,11 @@ class Remote:
         """Makes the run the folder's owner, whoever was before. An error in the block restores the earlier owner."""
         history = self.check_adoptable().history
         folder = locate(self._run.path)
-        if history.rollbacks and newest_step(self._run) is None:
+        if not history.is_empty and newest_step(self._run) is None:
             # The metrics log and the abandoned checkpoints do not come with the folder. So each rollback is left with
             # no metrics record (`line`), and with nothing to move away (`settled`).
-            inherited = tuple(replace(rollback, line={}, settled=True) for rollback in history.rollbacks)
-            RollbackHistory(inherited).write(folder)
+            settled = tuple(replace(rollback, line={}, settled=True) for rollback in history.rollbacks)
+            replace(history, rollbacks=settled).write(folder)
         if (newest_step(self._run) or 0) < (self.tier.newest_step() or 0):
             _copy_anomalies(self._root, folder)
         for checkpoint in committed(self._run):  # Shards of an unfinished upload may be another run's by now.

@@ -1,4 +1,4 @@
-"""Refuses the changes of config that a resume cannot make."""
+"""Refuses the changes of config that a resume or a branch cannot make."""
 
 from __future__ import annotations
 
@@ -9,17 +9,18 @@ from k3train.config.serialize import describe, differences
 from k3train.errors import InputError
 
 
-def check_continues(config: Config, state: dict[str, Any]) -> None:
+def check_continues(config: Config, state: dict[str, Any], *, is_branch: bool = False) -> None:
     """Raises `InputError` unless `config` can continue from a checkpoint's `state`.
 
     The architecture, the initial weights, the held-out data and whether the run is RL must all be unchanged.
     """
     saved = state["config"]
     before = {"model": ModelConfig.model_validate(saved["model"]).architecture}
-    place = f"run.dir={config.run.dir} has a checkpoint of step {state['step']}"
-    fix = "Restore the setting, or start a new run.dir."
+    place = f"{'the parent' if is_branch else f'run.dir={config.run.dir}'} has a checkpoint of step {state['step']}"
+    action = "a branch" if is_branch else "a resume"
+    fix = "Leave the setting out." if is_branch else "Restore the setting, or start a new run.dir."
     if changes := differences(before, {"model": config.model.architecture}):
-        raise InputError(f"{place}, and a resume cannot change the model: {describe(changes)}. {fix}")
+        raise InputError(f"{place}, and {action} cannot change the model: {describe(changes)}. {fix}")
     began_from = saved["model"].get("pretrained")
     if config.was_typed("model.pretrained") and config.model.pretrained not in (None, began_from):
         raise InputError(
@@ -28,12 +29,12 @@ def check_continues(config: Config, state: dict[str, Any]) -> None:
         )
     if ("rl" in state) != bool(config.rl.tasks):
         raise InputError(
-            f"{place}, and a resume cannot add rl.tasks or remove them. "
-            f"Start a new run.dir from its weights, with model.pretrained={config.run.dir}."
+            f"{place}, and {action} cannot add rl.tasks or remove them. "
+            f"Start a new run.dir from its weights, with model.pretrained={'PARENT' if is_branch else config.run.dir}."
         )
     if saved["data"]["holdout"] != config.data.holdout:
         change = f"data.holdout: {saved['data']['holdout']} -> {config.data.holdout}"
-        raise InputError(f"{place}, and a resume cannot change which tokens are held out: {change}. {fix}")
+        raise InputError(f"{place}, and {action} cannot change which tokens are held out: {change}. {fix}")
 
 
 def check_same_tokenizer(state: dict[str, Any], name: str, fingerprint: str) -> None:

@@ -1,6 +1,6 @@
 """Carries out a rollback: takes a run back to an earlier checkpoint, and perhaps skips some batches from there on.
 
-Each rollback begins a new *branch* of the run. Adding it to ``rollbacks.json`` commits it. The abandoned branch's
+Each rollback begins a new *course* of the run. Adding it to ``rollbacks.json`` commits it. The abandoned course's
 checkpoints are moved to ``rolled-back-N`` afterwards. If that is interrupted, it is finished by the next process that
 holds the run's lease, which is the exclusive right to train in the run directory.
 """
@@ -17,7 +17,7 @@ from dataclasses import replace
 from k3train.checkpoint.store import retention
 from k3train.checkpoint.store.tiers import LOCAL, SHARED, Tier
 from k3train.config import Config
-from k3train.config.phases import phases_of
+from k3train.config.phases import segments_of
 from k3train.errors import InputError
 from k3train.rundir.events import Event, RollbackFailed, RolledBack
 from k3train.rundir.lease import confirm_lease
@@ -71,7 +71,7 @@ def carry_out_rollback(run: RunDir, config: Config, attempt: int, record: Callab
                 )
             )
         else:
-            begun = RollbackHistory((*history.rollbacks, _with_details(requested, run, config, history)))
+            begun = replace(history, rollbacks=(*history.rollbacks, _with_details(requested, run, config, history)))
             confirm_lease(run, attempt)
             begun.write(locate(run.path))
             _finish_last_rollback(run, attempt, record)
@@ -82,10 +82,10 @@ def _with_details(requested: Rollback, run: RunDir, config: Config, history: Rol
     """Returns the requested rollback with the fields that are known only when it is carried out."""
     gaps = history.skipped_batches()
     if requested.skip:
-        # The steps at which a training phase with other data settings begins.
+        # The steps at which other data settings begin.
         boundaries = [
             new.first_step
-            for old, new in itertools.pairwise(phases_of(config))
+            for old, new in itertools.pairwise(segments_of(config))
             if (old.seq_len, old.global_batch, old.sources) != (new.seq_len, new.global_batch, new.sources)
         ]
         gaps = add_skipped_batches(gaps, requested.skip[0], requested.skip[1], boundaries)
@@ -104,7 +104,7 @@ def _with_details(requested: Rollback, run: RunDir, config: Config, history: Rol
 def _finish_last_rollback(run: RunDir, attempt: int, record: Callable[[Event], None]) -> None:
     """Moves away the checkpoints that the last rollback abandoned, and records its event. It is safe to repeat.
 
-    ``checkpoint.remote`` needs nothing, since each branch has a folder of its own there.
+    ``checkpoint.remote`` needs nothing, since each course has a folder of its own there.
     """
     history = RollbackHistory.of(run)
     if not history.rollbacks or history.rollbacks[-1].settled:
@@ -134,4 +134,4 @@ def _finish_last_rollback(run: RunDir, attempt: int, record: Callable[[Event], N
             )
         )
     confirm_lease(run, attempt)
-    RollbackHistory((*history.rollbacks[:-1], replace(rollback, settled=True))).write(locate(run.path))
+    replace(history, rollbacks=(*history.rollbacks[:-1], replace(rollback, settled=True))).write(locate(run.path))
