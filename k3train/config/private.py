@@ -17,11 +17,12 @@ from k3train.config.plugins import PLUGIN_KEYS
 from k3train.config.secrets import without_credentials
 
 # Shell text, in which ${NAME} belongs to the shell.
-SHELL_KEYS = ("slurm.setup", "slurm.options", "slurm.srun_options")
+SHELL_KEYS = ("slurm.setup", "slurm.options", "slurm.srun_options", "benchmarks.slurm.options")
 # Mappings whose keys the user chooses, and the schema therefore does not know.
 OPTION_KEYS = (
     "slurm.options",
     "slurm.srun_options",
+    "benchmarks.slurm.options",
     "rl.tasks.options",
     "judge.options",
     *(f"{key}.options" for key in PLUGIN_KEYS),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -187,6 +188,11 @@ def waiting_jobs(name: str) -> list[str]:
     return _call_or_raise("squeue", "--noheader", "--me", "--states=PENDING", f"--name={name}", "--format=%i").split()
 
 
+def jobs_named(name: str) -> list[str]:
+    """Returns the ids of the jobs of that name that wait, run or are ending, whoever submitted them."""
+    return _call_or_raise("squeue", "--noheader", "--all", f"--name={name}", "--format=%i").split()
+
+
 def recorded_end(job: str, name: str) -> JobState | None:
     """Returns from accounting how a job ended that squeue has forgotten, as it does after five minutes.
 
@@ -292,10 +298,12 @@ def update(job: str, **fields: object) -> None:
         time.sleep(0.2)
 
 
-def submit(options: Sequence[str], script: str, environment: Mapping[str, str]) -> None:
+def submit(options: Sequence[str], script: str, environment: Mapping[str, str]) -> str:
+    """Submits a script, and returns the job's id."""
     answer = _call("sbatch", *options, text=script, environment=environment)
     if answer.returncode:
         raise K3Error(f"sbatch failed: {' '.join(answer.stderr.split())}")
+    return re.findall(r"\d+", answer.stdout)[0]
 
 
 def release(job: str) -> None:

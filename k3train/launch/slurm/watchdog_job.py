@@ -106,7 +106,8 @@ class WatchdogJob:
         refusals = []
         for more in ([_MEMORY], [], [one_gpu]):
             try:
-                return client.submit([*options, *more], script, for_sbatch(slurm))
+                client.submit([*options, *more], script, for_sbatch(slurm))
+                return
             except K3Error as error:
                 refusals.append(error)
         raise refusals[0]
