@@ -11,6 +11,9 @@ import socket
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from typing import Annotated
+
+from pydantic import Field
 
 from k3train.errors import InputError
 from k3train.rundir.run_dir import RunDir
@@ -28,7 +31,8 @@ _SILENT_SECONDS = 120  # A process that copies a checkpoint touches the file far
 class Parent:
     """The run that a branch began from, as it was then."""
 
-    id: str | None  # From its ``run.json``. A checkpoint of the first release, without its run, does not have it.
+    # From its ``run.json``. A checkpoint of the first release, without its run, does not have it.
+    id: Annotated[str, Field(pattern=r"^[\w-]+$")] | None
     dir: str
     name: str
     step: Count  # Of the checkpoint. The branch's own steps begin with the next.

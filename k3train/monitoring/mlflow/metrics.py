@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from k3train.monitoring.budget.metrics import budget_metrics
 from k3train.monitoring.goodput import TimeBreakdown, goodput_metrics
 from k3train.monitoring.history import RunHistory
 from k3train.monitoring.metric_names import GOODPUT, METRIC_NAMES, named_metrics
@@ -70,10 +71,11 @@ def checkpoint_points(save: Saved) -> list[Point]:
 
 
 def goodput_points(history: RunHistory, breakdown: TimeBreakdown, rows: np.ndarray) -> list[Point]:
-    """Returns the points of goodput and lost time at these rows of the history."""
+    """Returns the points of goodput, lost time and the budget at these rows of the history."""
     points = []
-    for row, metrics in zip(rows, goodput_metrics(history, breakdown, rows), strict=True):
-        points += _points(metrics, history.columns["time"][row], int(history.columns["step"][row]))
+    series = zip(rows, goodput_metrics(history, breakdown, rows), budget_metrics(history, breakdown, rows), strict=True)
+    for row, goodput, budget in series:
+        points += _points(goodput | budget, history.columns["time"][row], int(history.columns["step"][row]))
     return points
 
 

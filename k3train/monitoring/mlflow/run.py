@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _ID_TAG = "k3.id"
 _CREATED_TAG = "k3.created"
+PARENT_TAG = "mlflow.parentRunId"  # The page nests a run under that one.
 _LONGEST_VALUE = 5000  # Of a tag or a parameter.
 
 
@@ -144,6 +145,28 @@ def group_run(client: MlflowClient, experiment: str, name: str, began: float) ->
     if group.status == "RUNNING":  # It trains nothing, so nothing else would end it.
         group.set_status("FINISHED", began)
     return group
+
+
+def _find(client: MlflowClient, experiment_name: str, identity: str) -> Run | None:
+    """Returns the run that has this ``k3.id`` in the experiment of that name, if both exist. It creates nothing."""
+    experiment = client.get_experiment_by_name(experiment_name)
+    if experiment is None or experiment.lifecycle_stage == "deleted":
+        return None
+    return next(iter(_search(client, experiment.experiment_id, identity)), None)
+
+
+def relative_url(experiment_id: str, run_id: str) -> str:
+    """Returns the address of a run's page, relative to its server's."""
+    return f"#/experiments/{experiment_id}/runs/{run_id}/model-metrics?workflowType=machine_learning"
+
+
+def find_course(client: MlflowClient, experiment_name: str, identity: str, rollbacks: int) -> Run | None:
+    """Returns the MLflow run with the steps that the run `identity` made after so many rollbacks, if it is there.
+
+    A run directory that began on that course, as after a takeover from S3, has them in its first.
+    """
+    later = _find(client, experiment_name, f"{identity}-{rollbacks}") if rollbacks else None
+    return later or _find(client, experiment_name, identity)
 
 
 def _search(client: MlflowClient, experiment: str, identity: str) -> list[Run]:

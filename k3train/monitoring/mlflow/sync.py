@@ -3,8 +3,8 @@
 The cursor, which says how far the copy has got, is a tag of the first MLflow run, and points that MLflow already has
 are skipped. So any process on any machine can take over at any time, and nothing is lost or sent twice.
 
-A branch is the stretch of a run between two rollbacks, numbered from 0. Each has its own MLflow run, so that no chart
-goes backwards. That of branch 0 is the root. An attempt is one start of the run; each restart begins another.
+A course is the stretch of a run between two rollbacks. Its number, from 0, is stored under the key ``branch``. Each has
+its own MLflow run, so that no chart goes backwards. That of course 0 is the root. An attempt is one start of the run.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
@@ -24,15 +25,17 @@ from k3train.checkpoint.store.tiers import committed
 from k3train.config.loader import from_dict
 from k3train.config.secrets import redact
 from k3train.config.serialize import as_dict, changes_since, describe, without_private_values
+from k3train.errors import K3Error
 from k3train.monitoring.event_text import safe_event_text
 from k3train.monitoring.format import one_line
 from k3train.monitoring.goodput import TimeBreakdown
 from k3train.monitoring.history import RunHistory
 from k3train.monitoring.metric_names import GOODPUT
 from k3train.monitoring.mlflow import artifacts, metrics
-from k3train.monitoring.mlflow.client import artifact_root, connect, databricks_host
+from k3train.monitoring.mlflow.client import artifact_root, connect, databricks_host, is_server
 from k3train.monitoring.mlflow.labels import send_labels, with_note
-from k3train.monitoring.mlflow.run import MlflowRun, find_or_create_experiment, group_run
+from k3train.monitoring.mlflow.relatives import Relatives
+from k3train.monitoring.mlflow.run import PARENT_TAG, MlflowRun, find_or_create_experiment, relative_url
 from k3train.monitoring.mlflow.tags import attempt_tags, dataset_inputs
 from k3train.monitoring.mlflow.url import save_mlflow_url
 from k3train.monitoring.report.report import Report
@@ -56,7 +59,6 @@ _MLFLOW_STATUS = {
     "failed": "FAILED",
 }
 _CURSOR_TAG = "k3.cursor"
-_PARENT_TAG = "mlflow.parentRunId"  # The page nests a run under that one.
 _RECORDS_PER_BATCH = 500
 # How often the report of a run that goes on is drawn again: if there is a new event, and if there are only new steps.
 _REDRAW_AFTER_EVENT_SECONDS = 30.0
@@ -69,13 +71,13 @@ class _Cursor:
 
     offset: int = 0  # In the metrics log, in bytes.
     events: int = 0  # The offset in the event log.
-    branch: int = 0  # The newest branch.
-    step: int = 0  # That branch's highest step.
+    branch: int = 0  # The newest course.
+    step: int = 0  # That course's highest step.
     attempt: int = 0  # The last attempt whose config was sent.
     datasets: int = 0  # The last attempt whose datasets were sent.
     attached: int = 0  # The number of events whose traces or stack dumps were uploaded.
     sampled: int = 0  # The last step whose sample rollouts were uploaded.
-    sampled_on: int = 0  # The newest branch at the time of that upload.
+    sampled_on: int = 0  # The newest course at the time of that upload.
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class MlflowSync:
     """Brings MLflow at `uri` up to date with a run directory, at each call of `sync`.
 
     `state` returns the run's state, and may know more than the run directory does, by asking Slurm.
-    `run_id` is the id of the MLflow run of the newest branch. Each rollback begins a branch.
+    `run_id` is the id of the MLflow run of the newest course. Each rollback begins a course.
     """
 
     def __init__(self, run: RunDir, uri: str, state: Callable[[RunDir], RunState] = state_of) -> None:
@@ -112,8 +114,9 @@ class MlflowSync:
         self._history = RunHistory(run)
         self._scores = ScoreSender(run)
         self.experiment_id = find_or_create_experiment(self._client, self._config.mlflow.experiment, artifact_root(uri))
-        self._branch_runs: dict[int, MlflowRun] = {}
-        self._root = self._run_of_branch(0)
+        self._course_runs: dict[int, MlflowRun] = {}
+        self._root = self._run_of_course(0)
+        self._relatives = Relatives(run, self._root, self.experiment_id)
         self.run_id = self._root.id
         self._cursor = _Cursor()
         self._config_stamp: tuple[int, int] | None = None
@@ -130,15 +133,15 @@ class MlflowSync:
         self._root.refresh()
         self._cursor = as_record(json.loads(self._root.tags.get(_CURSOR_TAG, "{}")), _Cursor, _CURSOR_TAG)
         self._reload_config()
-        newest = self._link_branches()
-        self._send_group()
-        for mlflow_run in self._branch_runs.values():
+        newest = self._link_courses()
+        self._relatives.send(self._config.mlflow.group)
+        for mlflow_run in self._course_runs.values():
             send_labels(mlflow_run, self._config.mlflow)
         self._send_configs(attempt.number if attempt else 0, newest)
         self._send_code_changes()
         self._send_steps()
         self._send_checkpoints()
-        self._scores.send(self._run_of_branch)
+        self._scores.send(self._run_of_course)
         self._send_goodput(state)
         self._send_state(newest, self._expected_state(state, attempt), attempt)
         self._send_report(newest, state)
@@ -146,10 +149,19 @@ class MlflowSync:
         if self._config.rl.tasks:
             self._send_samples(newest)
 
+    def bring_parent(self) -> None:
+        """Sends a branch's parent too, if `uri` is a database that lacks it. No Slurm job writes to such a one."""
+        parent = None if is_server(self._uri) else self._relatives.missing_parent()
+        if parent:
+            with suppress(K3Error):  # Without it, the branch still has its tags.
+                parents_sync = MlflowSync(parent, self._uri)
+                parents_sync.bring_parent()
+                parents_sync.sync()
+
     def send_scores(self) -> None:
         """Sends only the benchmark scores, as a side job does when it has made some."""
         self._history.update()
-        self._scores.send(self._run_of_branch)
+        self._scores.send(self._run_of_course)
 
     def page(self, server: str) -> str:
         """Returns the URL of the run's page on `server`."""
@@ -158,7 +170,7 @@ class MlflowSync:
         return f"{server.partition('?')[0].rstrip('/')}/{self._relative_url(self.run_id)}"
 
     def _relative_url(self, run_id: str) -> str:
-        return f"#/experiments/{self.experiment_id}/runs/{run_id}/model-metrics?workflowType=machine_learning"
+        return relative_url(self.experiment_id, run_id)
 
     def _reload_config(self) -> None:
         """Reads the config again if its file has changed."""
@@ -167,27 +179,15 @@ class MlflowSync:
             self._config = self._run.config()
             self._config_stamp = (file.st_ino, file.st_mtime_ns)
 
-    def _send_group(self) -> None:
-        """Nests the run under that of its ``mlflow.group``, or takes it out of the group that it has left."""
-        name = self._config.mlflow.group
-        if name == self._root.tags.get("k3.group"):
-            return
-        if name:
-            group = group_run(self._client, self.experiment_id, name, self._run.identity().time)
-            self._root.set_tags({_PARENT_TAG: group.id, "k3.group": name})
-        else:
-            self._root.delete_tag(_PARENT_TAG)
-            self._root.delete_tag("k3.group")
-
     def _advance_cursor(self, **fields: int) -> None:
         cursor = replace(self._cursor, **fields)
         self._root.set_tags({_CURSOR_TAG: json.dumps(asdict(cursor))})
         self._cursor = cursor
 
     def _rollbacks(self) -> dict[int, _Rollback]:
-        """Returns the rollbacks, keyed by the branch that each began.
+        """Returns the rollbacks, keyed by the course that each began.
 
-        If a rollback's event is lost, the time of the branch's first step stands in for the rollback's.
+        If a rollback's event is lost, the time of the course's first step stands in for the rollback's.
         """
         events = {event.branch: event for event in self._history.events if isinstance(event, RolledBack)}
         columns = self._history.columns
@@ -200,10 +200,10 @@ class MlflowSync:
                 rollbacks[branch] = _Rollback(step, float(columns["time"][first_row]))
         return rollbacks
 
-    def _run_of_branch(self, branch: int) -> MlflowRun:
-        """Returns a branch's MLflow run, which it creates if there is none."""
-        if branch in self._branch_runs:
-            return self._branch_runs[branch]
+    def _run_of_course(self, branch: int) -> MlflowRun:
+        """Returns a course's MLflow run, which it creates if there is none."""
+        if branch in self._course_runs:
+            return self._course_runs[branch]
         identity = self._run.identity()
         name = self._config.run.name
         if branch == 0:
@@ -211,25 +211,25 @@ class MlflowSync:
         elif rollback := self._rollbacks().get(branch):
             name = f"{name} (rollback {branch})"
             mlflow_run = MlflowRun(self._client, self.experiment_id, f"{identity.id}-{branch}", name, rollback.time)
-        else:  # This run directory began on that branch, as after a takeover from S3.
+        else:  # This run directory began on that course, as after a takeover from S3.
             mlflow_run = self._root
-        self._branch_runs[branch] = mlflow_run
+        self._course_runs[branch] = mlflow_run
         return mlflow_run
 
     def _run_at(self, timestamp: float) -> MlflowRun:
-        """Returns the MLflow run of the branch that was the newest at that time."""
-        return self._run_of_branch(_branch_at(timestamp, self._rollbacks()))
+        """Returns the MLflow run of the course that was the newest at that time."""
+        return self._run_of_course(_course_at(timestamp, self._rollbacks()))
 
-    def _link_branches(self) -> MlflowRun:
-        """Ends the MLflow run of each branch that a rollback left, and links it to the next. Returns the newest run."""
+    def _link_courses(self) -> MlflowRun:
+        """Ends the MLflow run of each course that a rollback left, and links it to the next. Returns the newest run."""
         old = self._root
         for branch, rollback in self._rollbacks().items():
-            new = self._run_of_branch(branch)
+            new = self._run_of_course(branch)
             details = {"step": rollback.step, "skip": rollback.skip, "reason": rollback.reason, "of": old.id}
             new.set_tags(
                 {f"k3.rollback_{name}": one_line(value) for name, value in details.items() if value is not None}
             )
-            new.set_tags({_PARENT_TAG: self._root.id, "k3.run_dir": self._run.path})
+            new.set_tags({PARENT_TAG: self._root.id, "k3.run_dir": self._run.path})
             if "k3.continued_in" not in old.tags:  # The notes are written only once, because people edit them too.
                 back = (
                     f"A rollback to step {rollback.step} began this run, from [another]({self._relative_url(old.id)})."
@@ -251,7 +251,7 @@ class MlflowSync:
         return newest
 
     def _send_configs(self, last_attempt: int, newest: MlflowRun) -> None:
-        """Sends each branch's first config as its parameters, later changes as tags, and each attempt's datasets."""
+        """Sends each course's first config as its parameters, later changes as tags, and each attempt's datasets."""
         last_sent = min(self._cursor.attempt, self._cursor.datasets)
         # The last attempt that was sent is read again, to find what the next one changed.
         attempts = range(max(last_sent, 1), last_attempt + 1) if last_sent < last_attempt else ()
@@ -270,17 +270,17 @@ class MlflowSync:
                 self._client.log_inputs(mlflow_run.id, dataset_inputs(from_dict(values)))
                 self._advance_cursor(attempt=max(attempt, self._cursor.attempt), datasets=attempt)
             previous_values = values
-        # A branch that began in the middle of an attempt got no config above. A run without this tag is new.
+        # A course that began in the middle of an attempt got no config above. A run without this tag is new.
         if newest is not self._root and "k3.layout" not in newest.tags:
             newest.log_parameters_once(as_dict(self._config))
             self._client.log_inputs(newest.id, dataset_inputs(self._config))
 
     def _run_of_attempt(self, attempt: int) -> MlflowRun:
-        """Returns the MLflow run of the branch on which an attempt began."""
+        """Returns the MLflow run of the course on which an attempt began."""
         columns = self._history.columns
         branches = columns["branch"][columns["attempt"] == attempt]
         if len(branches):
-            return self._run_of_branch(int(branches[0]))
+            return self._run_of_course(int(branches[0]))
         starts = (event.time for event in self._history.events if isinstance(event, Start) and event.attempt == attempt)
         return self._run_at(next(starts, math.inf))
 
@@ -294,7 +294,7 @@ class MlflowSync:
             self._history.update()
             branch = self._cursor.branch
             highest_step = self._cursor.step
-            points: dict[int, list[metrics.Point]] = defaultdict(list)  # By branch.
+            points: dict[int, list[metrics.Point]] = defaultdict(list)  # By course.
             for record in records:
                 if "loss" not in record:
                     continue
@@ -306,22 +306,22 @@ class MlflowSync:
                     highest_step = record["step"]
                 else:
                     points[branch] += metrics.rerun_points(record, self._history)
-            self._log_by_branch(points)
+            self._log_by_course(points)
             self._advance_cursor(offset=offset, branch=branch, step=highest_step)
 
     def _send_checkpoints(self) -> None:
         for events, offset in _read_batches(self._run.events, self._cursor.events):
             rollbacks = self._rollbacks()
-            points: dict[int, list[metrics.Point]] = defaultdict(list)  # By branch.
+            points: dict[int, list[metrics.Point]] = defaultdict(list)  # By course.
             for event in events:
                 if isinstance(event, Saved):
-                    points[_branch_at(event.time, rollbacks)] += metrics.checkpoint_points(event)
-            self._log_by_branch(points)
+                    points[_course_at(event.time, rollbacks)] += metrics.checkpoint_points(event)
+            self._log_by_course(points)
             self._advance_cursor(events=offset)
 
-    def _log_by_branch(self, points: dict[int, list[metrics.Point]]) -> None:
-        for branch, branch_points in points.items():
-            self._run_of_branch(branch).log_points(branch_points)
+    def _log_by_course(self, points: dict[int, list[metrics.Point]]) -> None:
+        for branch, course_points in points.items():
+            self._run_of_course(branch).log_points(course_points)
 
     def _send_goodput(self, state: RunState) -> None:
         """Sends goodput at regular steps, and at the last step of a run that has ended.
@@ -338,7 +338,7 @@ class MlflowSync:
             return
         breakdown = TimeBreakdown(self._history, state, self._config.train.steps)
         for branch in np.unique(branches[due_rows]).tolist():
-            mlflow_run = self._run_of_branch(branch)
+            mlflow_run = self._run_of_course(branch)
             stored_steps = [point.step for point in self._client.get_metric_history(mlflow_run.id, GOODPUT)]
             is_new = ~breakdown.rerun[due_rows] & ~np.isin(steps[due_rows], stored_steps)
             rows = due_rows[(branches[due_rows] == branch) & is_new]
@@ -395,14 +395,14 @@ class MlflowSync:
     def _send_samples(self, newest: MlflowRun) -> None:
         """Uploads the new sample rollouts.
 
-        After a rollback, a step's file still holds the old branch's samples until the new branch rewrites it. The
+        After a rollback, a step's file still holds the old course's samples until the new course rewrites it. The
         cursor does not move past such a file.
         """
         steps = self._history.columns["step"]
         if not len(steps):
             return
         targets = self._history.rollback_targets()
-        newest_branch = max(targets, default=0)
+        newest_course = max(targets, default=0)
         new_targets = [step for branch, step in targets.items() if branch > self._cursor.sampled_on]
         last_sent = min([self._cursor.sampled, *new_targets])
         for step in sampled_steps(self._run):
@@ -411,11 +411,11 @@ class MlflowSync:
                 continue
             owner = self._run_at(samples.time)
             artifacts.upload_samples(owner, samples, self._config.run.name)
-            if owner is newest or step <= targets.get(newest_branch, 0):
-                self._advance_cursor(sampled=step, sampled_on=newest_branch)
+            if owner is newest or step <= targets.get(newest_course, 0):
+                self._advance_cursor(sampled=step, sampled_on=newest_course)
 
 
-def _branch_at(timestamp: float, rollbacks: dict[int, _Rollback]) -> int:
+def _course_at(timestamp: float, rollbacks: dict[int, _Rollback]) -> int:
     return max((branch for branch, rollback in rollbacks.items() if rollback.time <= timestamp), default=0)
 
 
