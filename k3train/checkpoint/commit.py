@@ -20,7 +20,7 @@ from typing import Any
 from k3train.checkpoint.coordination import Receipt, StoreGather, summarize_receipts
 from k3train.checkpoint.shards import shard_name
 from k3train.checkpoint.store import retention
-from k3train.checkpoint.store.holds import release_unneeded_holds
+from k3train.checkpoint.store.holds import hold_if_due_for_benchmarks, release_unneeded_holds
 from k3train.checkpoint.store.tiers import INDEX, LOCAL, SHARED, STATE, Checkpoint, Tier, file_entry
 from k3train.checkpoint.tier_state import TierSaveState
 from k3train.config import Config
@@ -136,6 +136,8 @@ class Committer:
             # Steps before a checkpoint are never re-run, so their metrics records must not be lost.
             self._reporter.run.metrics.sync()
             confirm_lease(self._reporter.run, self._reporter.attempt)
+            if checkpoint.tier == SHARED:
+                hold_if_due_for_benchmarks(self._config, checkpoint)
             checkpoint.commit(files, self._reporter.attempt)
         except OSError as error:
             return f"rank 0 cannot commit {checkpoint.folder}: {error.strerror or error}"

@@ -100,6 +100,13 @@ class SampleRollouts(Task):
     done: int = 0  # Problems that an earlier, interrupted command has answered.
 
 
+@dataclass(frozen=True)
+class RunBenchmarks(Task):
+    """Score ``model.pretrained`` on ``benchmarks.tasks``."""
+
+    samples: str | None = None  # A file for each document's prompts and answers.
+
+
 # From an agent to the supervisor.
 
 

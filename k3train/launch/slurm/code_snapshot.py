@@ -25,6 +25,7 @@ from k3train.config import Config
 from k3train.config.deferred import is_deferred, texts_in
 from k3train.config.private import is_sensitive, private_values
 from k3train.config.serialize import as_written, as_yaml, differences
+from k3train.config.units import in_given_units
 from k3train.config.yaml_reader import parse_file
 from k3train.errors import EXIT_BAD_INPUT, InputError, K3Error, some
 from k3train.launch.slurm import user_code
@@ -32,6 +33,8 @@ from k3train.launch.slurm.environment import for_sbatch
 from k3train.monitoring.provenance import COMMIT_FILE, PACKAGE, code_digest, code_name, source_commit
 from k3train.rundir import RunDir
 from k3train.rundir.jobs import last_job
+from k3train.rundir.lease import latest_number
+from k3train.rundir.parent import read_parent
 
 _USER_CODE = "user-code"  # No module can have this name.
 _K3TRAIN_DIGEST_FILE = "K3TRAIN_DIGEST"  # Beside user code, where the folder's name is not the digest of k3train alone.
@@ -68,18 +71,29 @@ class CodeSnapshot:
         return cls(PACKAGE.parent)
 
     @classmethod
-    def of_last_job(cls, run: RunDir) -> CodeSnapshot | None:
-        """Returns the snapshot that the run's last job names in its script, or else the last to be submitted."""
-        copies = {package.parent.name: package.parent for package in run.path.glob(f"code/[!.]*/{PACKAGE.name}")}
-        job = last_job(run) if copies else None
-        if job is None:
-            return None
+    def of_job(cls, run: RunDir, job_id: str) -> CodeSnapshot | None:
+        """Returns the snapshot that a job of the run names in its script, if both are still there."""
         with suppress(OSError):
-            script = (run.logs / "slurm" / f"{job.id}_submission.sh").read_text(errors="replace")
+            script = (run.logs / "slurm" / f"{job_id}_submission.sh").read_text(errors="replace")
             named = _IN_SCRIPT.search(script)
-            if named and named[1] in copies:
-                return cls(copies[named[1]])
-        return cls(max(copies.values(), key=os.path.getmtime))
+            if named and (run.path / "code" / named[1] / PACKAGE.name).is_dir():
+                return cls(run.path / "code" / named[1])
+        return None
+
+    @classmethod
+    def of_last_job(cls, run: RunDir) -> CodeSnapshot | None:
+        """Returns the snapshot that the run's last job names in its script, or else the last to be submitted.
+
+        A branch that has not started has its parent's.
+        """
+        copies = [package.parent for package in run.path.glob(f"code/[!.]*/{PACKAGE.name}")]
+        if not copies:
+            return None
+        job = last_job(run)
+        if job is None and (latest_number(run) or not read_parent(run)):
+            return None
+        named = cls.of_job(run, job.id) if job else None
+        return named or cls(max(copies, key=os.path.getmtime))
 
     def __str__(self) -> str:
         file = self.folder / COMMIT_FILE
@@ -174,4 +188,4 @@ def _overrides(saved: Config, config: Config) -> list[str]:
         values |= {"train.device": config.train.device, "train.steps": config.train.steps}
         if config.optim.rewarm_steps is not None:  # A resume drops it unless it is given again.
             values["optim.rewarm_steps"] = config.optim.rewarm_steps
-    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
+    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in in_given_units(values, config).items()]

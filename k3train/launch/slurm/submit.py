@@ -47,6 +47,7 @@ from k3train.rundir import RunDir
 from k3train.rundir.experiment import Intent
 from k3train.rundir.jobs import record_job
 from k3train.rundir.lease import wait_until_free
+from k3train.rundir.parent import read_parent
 
 # Why k3train could not follow a job with one of these options.
 _REFUSED_OPTIONS = {
@@ -141,7 +142,7 @@ class Submission:
     def _choose_code(self, new_code: bool) -> None:
         """Decides which k3train and which text of the user's modules the job runs."""
         last = None if new_code else CodeSnapshot.of_last_job(self._run)
-        has_trained = self._run.metrics.size() > 0
+        has_trained = self._run.metrics.size() > 0 or read_parent(self._run) is not None
         self.own_code = last if last and has_trained and last.k3train_digest() != code_digest() else None
         keeps_user_code = has_trained or self._intent == Intent.RESUME
         self._kept_user_folder = last.user_folder if last and keeps_user_code else None
