@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
 from k3train.config.fields import (
     Count,
     Line,
     LocalPath,
     Section,
 )
+
+
+def _number_as_text(value: object) -> object:
+    return str(value) if type(value) is int else value
 
 
 class RunConfig(Section):
@@ -22,4 +30,8 @@ class RunConfig(Section):
     next_stage: bool = False
     """Lets `k3 train` and `k3 submit` [go on from a finished run](runs.md#the-same-experiment) with other data and
     `optim` settings. The long-context recipes set it.
+    """
+    group: Annotated[Line, BeforeValidator(_number_as_text)] | None = None
+    """A Unix group, by name or number, whose members may
+    [stop, save, change, resume and prune](runbook.md#handing-a-run-over) the run.
     """

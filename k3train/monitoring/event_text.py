@@ -46,8 +46,14 @@ def _attempt_line(event: Event) -> str | None:
     match event:
         case events.Start():
             return f"attempt {event.attempt} starts on {event.host}"
+        case events.ConfigChanged() if event.users:
+            return f"settings changed after step {event.step} by {', '.join(event.users)}: {describe(event.changes)}"
         case events.ConfigChanged():
             return f"settings changed: {describe(event.changes)}"
+        case events.ChangeDue():
+            return f"saving step {event.step}, to go on with the changed settings"
+        case events.ChangeFailed():
+            return f"warning: the run goes on without the change ({describe(event.changes)}): {event.reason}"
         case events.CodeChanged():
             earlier = code_name(event.earlier_code, event.earlier_commit)
             return f"k3train changed: ({earlier}) -> ({code_name(event.code, event.commit)})"
@@ -127,6 +133,8 @@ def _checkpoint_line(event: Event) -> str | None:
             return f"saved step {event.step}{_tier_phrase(event.tier)} ({cost})"
         case events.SaveFailed():
             return f"warning: a save{_tier_phrase(event.tier)} failed, and will be tried again: {event.reason}"
+        case events.PruneFailed():
+            return f"warning: {event.reason}"
         case events.SavePutOff():
             return f"warning: the save of step {event.step} is put off until the last one has been written"
         case events.SaveUnmirrored():
@@ -241,7 +249,7 @@ def _step_range_of(event: events.Recurring) -> str:
 def topic_of(event: Event) -> tuple[str, str | None]:
     """Returns a key that is equal for an event and its repeats: its kind, and its tier, node, domain or sink."""
     match event:
-        case events.SaveFailed():
+        case events.SaveFailed() | events.PruneFailed():
             return event.kind, event.tier
         case events.SlowHostFound():
             return event.kind, event.node

@@ -75,12 +75,29 @@ class Start(Event, kind="start"):
     job: str | None
     ranks: int
     answers: bool = False  # Whether its supervisor answers requests to dump stack traces and to exclude nodes.
+    takes_changes: bool = False  # Whether its supervisor applies ``k3 change``.
 
 
 class ConfigChanged(Event, kind="config_changed"):
     """The attempt has another config than the last one had."""
 
     changes: dict[str, tuple[Any, Any]]  # The old and the new value of each key.
+    step: int | None = None  # After ``k3 change``, the step of the checkpoint from which they apply.
+    users: list[str] | None = None  # After ``k3 change``, who asked.
+
+
+class ChangeDue(Event, kind="change_due"):
+    """The ranks save `step` and exit, to start again with the settings of ``k3 change``."""
+
+    step: int
+
+
+class ChangeFailed(Event, kind="change_failed"):
+    """The changes `ids` of ``k3 change`` were refused or undone, and the run goes on with its earlier settings."""
+
+    ids: list[str]
+    changes: dict[str, tuple[Any, Any]]
+    reason: str
 
 
 class CodeChanged(Event, kind="code_changed"):
@@ -298,6 +315,13 @@ class SaveFailed(Event, kind="checkpoint_failed"):
 
     tier: str = "shared"
     step: int | None  # None if the remote tier failed before an upload was chosen.
+    reason: str
+
+
+class PruneFailed(Event, kind="prune_failed"):
+    """Retention could not delete something in `tier`, which therefore still takes its space."""
+
+    tier: str
     reason: str
 
 

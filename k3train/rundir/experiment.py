@@ -43,7 +43,7 @@ _OPERATIONAL_SECTIONS = (
     "budget",
 )
 _OPERATIONAL_KEYS = {
-    "run": {"name", "dir", "next_stage"},
+    "run": {"name", "dir", "next_stage", "group"},
     "model": {"preset"},
     "data": {"validation", "cache_mb"},
     "train": {
