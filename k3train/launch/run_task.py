@@ -12,7 +12,7 @@ from typing import Any
 from k3train.config import Config
 from k3train.errors import EXIT_FAILED, InputError, K3Error
 from k3train.launch.common.faults import root_cause
-from k3train.launch.common.messages import Evaluate, EventReport, RpcMessage, SampleRollouts, StopSignal
+from k3train.launch.common.messages import EventReport, RpcMessage, StopSignal, Task
 from k3train.launch.common.subprocesses import on_stop_signal
 from k3train.launch.job_environment import AddressFile, JobEnvironment
 from k3train.launch.supervisor.local_launcher import LocalLauncher
@@ -25,14 +25,18 @@ from k3train.rundir.events import Answered, Evaluated, Evaluating, KernelFailed,
 def run_once(
     config: Config,
     job_env: JobEnvironment,
-    task: Evaluate | SampleRollouts,
+    task: Task,
     on_event: Callable[[Answered | Progressed | Evaluating], None] = lambda _: None,
+    *,
+    launcher: LocalLauncher | None = None,
+    logs: Path | None = None,
 ) -> dict[str, Any]:
     """Runs `task` on new ranks, and returns rank 0's result. `on_event` gets the answers and the progress as they come.
 
-    If the ranks fail, their logs are kept and the error says where.
+    The ranks' output goes to the folder `logs`. By default that is a temporary one, which is kept only if they fail.
     """
-    logs = Path(tempfile.mkdtemp(prefix="k3-eval-"))
+    is_temporary = logs is None
+    logs = logs or Path(tempfile.mkdtemp(prefix="k3-eval-"))
     address_file = AddressFile(job_env, Path.cwd())
     signals: list[int] = []
     result: dict[str, Any] = {}
@@ -48,7 +52,7 @@ def run_once(
         elif isinstance(event, Evaluated):
             result.update(event.result)
 
-    pool = NodePool(config, LocalLauncher(job_env), logs, on_message)
+    pool = NodePool(config, launcher or LocalLauncher(job_env), logs, on_message)
     status = None
 
     def signalled() -> bool:
@@ -70,5 +74,6 @@ def run_once(
             error_class = InputError if "InputError" in cause.types else K3Error
             raise error_class(str(cause))
         raise K3Error(f"{cause or 'it was stopped by a signal'}. The logs are in {logs}")
-    shutil.rmtree(logs)
+    if is_temporary:
+        shutil.rmtree(logs)
     return result

@@ -15,7 +15,7 @@ from k3train.errors import InputError
 from k3train.launch.agent.store_client import JobStore
 from k3train.launch.agent.store_server import fork_server
 from k3train.launch.agent.worker import AgentReporter
-from k3train.launch.common.messages import CheckCluster, Evaluate, SampleRollouts, Task
+from k3train.launch.common.messages import CheckCluster, Evaluate, RunBenchmarks, SampleRollouts, Task
 from k3train.launch.common.subprocesses import require_connections
 from k3train.rundir.events import Evaluated
 from k3train.storage import locate
@@ -74,7 +74,7 @@ def run_task(config: Config, rendezvous: Rendezvous, task: Task, reporter: Agent
     else:
         join(config, device, store, reporter.rank, rendezvous.ranks)
         mesh = connected_mesh(config, device)
-        if isinstance(task, Evaluate | SampleRollouts):
+        if isinstance(task, Evaluate | SampleRollouts | RunBenchmarks):
             _evaluate(config, mesh, task, reporter)
             status = 0
         else:
@@ -83,13 +83,18 @@ def run_task(config: Config, rendezvous: Rendezvous, task: Task, reporter: Agent
     return status
 
 
-def _evaluate(config: Config, mesh: Mesh, task: Evaluate | SampleRollouts, reporter: AgentReporter) -> None:
+def _evaluate(
+    config: Config, mesh: Mesh, task: Evaluate | SampleRollouts | RunBenchmarks, reporter: AgentReporter
+) -> None:
     """Runs an evaluation. Rank 0 sends the result to the launching process as an event."""
+    from k3train.orchestrator.benchmarks.rank import run_benchmarks
     from k3train.orchestrator.evaluation import evaluate
     from k3train.posttrain.rl.evaluate import survey
 
     if isinstance(task, SampleRollouts):
         result = survey(config, mesh, reporter, answers=task.answers, limit=task.limit, new=task.new, done=task.done)
+    elif isinstance(task, RunBenchmarks):
+        result = run_benchmarks(config, mesh, reporter, task.samples)
     else:
         checkpoint = Checkpoint(locate(task.folder), task.step or 0) if task.folder else None
         result = evaluate(config, mesh, reporter, checkpoint, task.sequences)

@@ -1,4 +1,7 @@
-"""Starts and stops a supervisor's sidecars: the processes that feed MLflow, the metric sinks and the alert webhook."""
+"""Starts and stops a supervisor's sidecars.
+
+These processes feed MLflow, the metric sinks and the alert webhook, and start the side jobs for benchmarks.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +24,12 @@ from k3train.monitoring.mlflow.client import tracking_uri
 from k3train.monitoring.provenance import add_to_origin, code_digest, process_began, source_commit
 from k3train.monitoring.sinks.registry import configured_sinks
 from k3train.rundir import RunDir
-from k3train.rundir.events import AlertFailed, Event, MlflowBehind, SinkFailed
+from k3train.rundir.events import AlertFailed, BenchmarksFailed, Event, MlflowBehind, SinkFailed
 
 # The seconds that a sidecar gets to catch up, by how the run ended. A requeue must happen before the time limit does.
 _ALERTS_TIMEOUTS = {"finished": 20, "failed": 30, "stopped": 5, "requeued": 3}
 _MLFLOW_TIMEOUTS = {"finished": 120, "failed": 30, "stopped": 20, "requeued": 3}
+_BENCHMARKS_TIMEOUTS = {"finished": 60, "failed": 20, "stopped": 15, "requeued": 3}
 _SINK_TIMEOUTS = {"finished": 30, "failed": 20, "stopped": 15, "requeued": 3}
 
 
@@ -68,7 +72,7 @@ class Sidecars:
 
     def __init__(self, config: Config, *, submitted: bool) -> None:
         self._run = RunDir(config.run.dir)
-        self._sidecars = _wanted_sidecars(config, self._run)
+        self._sidecars = _wanted_sidecars(config, self._run, submitted=submitted)
         self._commit = source_commit()
         # The imports of the k3 command count as start-up time. A user's own program may have done other work first.
         is_command = getattr(sys.modules["__main__"], "__package__", None) == "k3train" or sys.argv[0].endswith("/k3")
@@ -122,16 +126,24 @@ class Sidecars:
         return is_up_to_date
 
 
-def _wanted_sidecars(config: Config, run: RunDir) -> list[_SidecarProcess]:
+def _wanted_sidecars(config: Config, run: RunDir, *, submitted: bool) -> list[_SidecarProcess]:
     sidecars = []
     if config.alerts.wanted:
         offset = str(run.events.size())
         sidecars.append(_SidecarProcess("k3train.monitoring.alerts", [offset], _ALERTS_TIMEOUTS, AlertFailed))
-    if _feeds_mlflow(config):
-        mlflow = _SidecarProcess("k3train.monitoring.mlflow.sidecar", [], _MLFLOW_TIMEOUTS, MlflowBehind)
+    tracking = {}
+    if feeds_mlflow(config):
         with suppress(InputError):  # The credentials go through the environment, since the saved config has none.
-            mlflow.environment[TRACKING_VARIABLE] = tracking_uri(config)
-        sidecars.append(mlflow)
+            tracking[TRACKING_VARIABLE] = tracking_uri(config)
+        module = "k3train.monitoring.mlflow.sidecar"
+        sidecars.append(_SidecarProcess(module, [], _MLFLOW_TIMEOUTS, MlflowBehind, tracking))
+    # A run that has dropped its tasks may still have holds to release, and side jobs to cancel.
+    if config.benchmarks.tasks or (run.path / "benchmarks" / "jobs").exists():
+        module = "k3train.launch.benchmarks.sidecar"
+        where = ["slurm" if submitted else "local"]
+        sidecars.append(
+            _SidecarProcess(module, where, _BENCHMARKS_TIMEOUTS, BenchmarksFailed, tracking, has_watchdog_retry=False)
+        )
     for sink in configured_sinks(config):
         failure_event = functools.partial(SinkFailed, sink=sink.name)
         module = "k3train.monitoring.sinks.sidecar"
@@ -139,8 +151,8 @@ def _wanted_sidecars(config: Config, run: RunDir) -> list[_SidecarProcess]:
     return sidecars
 
 
-def _feeds_mlflow(config: Config) -> bool:
-    """Returns whether to start MLflow's sidecar.
+def feeds_mlflow(config: Config) -> bool:
+    """Returns whether this process's job sends the run to MLflow.
 
     A Slurm job leaves the default SQLite file alone, because SQLite is not safe on a shared file system.
     """
