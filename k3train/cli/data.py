@@ -14,6 +14,7 @@ from k3train.errors import InputError, some
 
 if TYPE_CHECKING:
     from k3train.data.manifest import Manifest
+    from k3train.data.selection import Selection
     from k3train.rundir import RunDir
 
 app = group("Prepare and inspect datasets.")
@@ -30,6 +31,8 @@ def prepare(
         list[str] | None,
         typer.Option(metavar="NAME", help="Read the records as if they lacked this field. Repeatable."),
     ] = None,
+    min_tokens: Annotated[str | None, typer.Option(metavar="N", help="Leave out documents with fewer tokens.")] = None,
+    max_tokens: Annotated[str | None, typer.Option(metavar="N", help="Leave out documents with more tokens.")] = None,
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Leave out and count broken records and images.")
     ] = False,
@@ -52,6 +55,8 @@ def prepare(
     will be trained on, and names every field that it does not read.
     """
     from k3train.data.prepare.prepare import PrepareOptions
+    from k3train.data.selection import LengthLimits, Selection
+    from k3train.storage import locate
     from k3train.workflows.prepare_data import DatasetBuilder
 
     options = PrepareOptions(
@@ -62,6 +67,7 @@ def prepare(
         share=_parse_share(share),
         workers=workers,
         ignored_fields=tuple(ignore_field or ()),
+        limits=LengthLimits(_parse_limit("--min-tokens", min_tokens), _parse_limit("--max-tokens", max_tokens)),
     )
     builder = DatasetBuilder(
         inputs, out, options, inform, tokenizer=tokenizer, split_pattern=split_pattern, wording_file=wording
@@ -71,13 +77,30 @@ def prepare(
     with byte_progress("preparing", job.total_bytes) as on_progress:
         manifest = builder.run(on_progress, lambda segments: show_preview(_first_document(segments)))
     builder.report(manifest)
-    not_read = {"unread_fields": job.unread, "left_out": dict(job.left_out)}
+    not_read = {
+        "unread_fields": job.unread,
+        "left_out": dict(job.left_out),
+        "left_out_tokens": dict(job.left_out_tokens),
+    }
     if manifest:
-        _print_manifest(manifest, json, not_read)
+        _print_manifest(manifest, Selection.read(locate(out)), json, not_read)
     elif json:
         print_json({"share": share, "unfinished": job.unfinished} | not_read)
     else:
         say(f"share {share} is done. {out} is complete once these have run: {some(job.unfinished)}")
+
+
+def _parse_limit(option: str, text: str | None) -> int | None:
+    """Parses a limit on a document's tokens. A minimum of 0 is no limit."""
+    from k3train.config.fields import parse_tokens
+
+    try:
+        tokens = parse_tokens(text)
+    except ValueError:
+        raise InputError(f"{option} {text} must be a whole number of tokens, such as 32768 or 100k") from None
+    if tokens == 0 and option == "--max-tokens":
+        raise InputError("--max-tokens 0 would leave out every document. Omit it for no limit")
+    return tokens or None
 
 
 def _parse_share(text: str) -> tuple[int, int]:
@@ -107,6 +130,7 @@ def inspect(
 ) -> None:
     """Describe a dataset, and check that no shard is missing."""
     from k3train.data.dataset import Dataset
+    from k3train.data.selection import Selection
     from k3train.data.sources import prepared
 
     opened = Dataset(prepared(dataset))
@@ -114,7 +138,7 @@ def inspect(
         opened.verify()
     else:
         opened.manifest.check_shards(opened.folder)
-    _print_manifest(opened.manifest, json)
+    _print_manifest(opened.manifest, Selection.read(opened.folder), json)
 
 
 @app.command()
@@ -220,8 +244,10 @@ def _with_margin(text: str, *, trained: bool) -> str:
     return margin + text.replace("\n", "\n" + margin)
 
 
-def _print_manifest(manifest: Manifest, json: bool, more_json: dict[str, Any] | None = None) -> None:
-    """Prints a dataset's counts and its tokenizer. Counts of 0 are shown only in JSON."""
+def _print_manifest(
+    manifest: Manifest, selection: Selection | None, json: bool, more_json: dict[str, Any] | None = None
+) -> None:
+    """Prints a dataset's counts, its selection by length and its tokenizer. Counts of 0 are shown only in JSON."""
     counts = {
         "documents": manifest.documents,
         "tokens": manifest.tokens,
@@ -232,6 +258,11 @@ def _print_manifest(manifest: Manifest, json: bool, more_json: dict[str, Any] | 
     }
     if chat := manifest.chat:
         counts |= {"conversations": manifest.documents, "trained_tokens": chat.trained_tokens, "longest": chat.longest}
+    if selection:
+        limits = {"min_tokens": selection.min_tokens, "max_tokens": selection.max_tokens}
+        counts |= {name: limit for name, limit in limits.items() if limit}
+        counts["unselected_documents"] = sum(selection.left_out.values())
+        counts["unselected_tokens"] = sum(selection.left_out_tokens.values())
     names: dict[str, Any] = {"tokenizer": manifest.tokenizer.name, "fingerprint": manifest.fingerprint}
     if json:
         print_json(counts | names | (more_json or {}))

@@ -38,7 +38,7 @@ def train(config: ConfigName, overrides: Overrides = None) -> None:
     from k3train.checkpoint.store.pretrained import load_config
     from k3train.rundir.experiment import Intent
 
-    _report_training(run_locally(load_config(config, overrides or ()), Intent.TRAIN, warn))
+    report_training(run_locally(load_config(config, overrides or ()), Intent.TRAIN, warn))
 
 
 def submit(
@@ -82,7 +82,7 @@ def resume(
         path = shell_path(RunDir(run).path)
         say(f"it finished at step {result.step}. To go further: k3 resume {path} train.steps=N")
     elif isinstance(result, Trained):
-        _report_training(result)
+        report_training(result)
     else:
         report_submission(result)
 
@@ -116,7 +116,7 @@ def config(
         say(as_yaml(loaded).rstrip())
 
 
-def _report_training(result: Trained) -> None:
+def report_training(result: Trained) -> None:
     """Prints what to do next, and exits with `EXIT_STOPPED` if the run was stopped before its last step."""
     run = shell_path(result.config.run.dir)
     if result.is_rank_zero:

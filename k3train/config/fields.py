@@ -29,7 +29,7 @@ def _whole(value: Any) -> Any:
     return value
 
 
-def _tokens(value: Any) -> Any:
+def parse_tokens(value: Any) -> Any:
     """Lets a number of tokens be written as 15T, 300B, 1.5e9 or 1_000_000."""
     if not isinstance(value, str):
         return value
@@ -71,8 +71,8 @@ def _local(value: str) -> str:
 
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**63)]
 Positive = Annotated[int, BeforeValidator(_whole), Field(gt=0, lt=2**63)]
-TokenCount = Annotated[int, BeforeValidator(_tokens), Field(ge=0, lt=2**63)]
-Tokens = Annotated[int, BeforeValidator(_tokens), Field(gt=0, lt=2**63)]
+TokenCount = Annotated[int, BeforeValidator(parse_tokens), Field(ge=0, lt=2**63)]
+Tokens = Annotated[int, BeforeValidator(parse_tokens), Field(gt=0, lt=2**63)]
 PositiveReal = Annotated[float, Field(gt=0)]
 Real = Annotated[float, Field(ge=0)]  # Not negative.
 Share = Annotated[float, Field(ge=0, le=1)]

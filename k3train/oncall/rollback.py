@@ -2,7 +2,7 @@
 
 A live or queued run gets a request file, and rolls back when its ranks next start. For any other run, this process
 takes the run's lease (the lock on its directory) and does the rollback itself. Each rollback begins a new branch of the
-run, and the abandoned branch's checkpoints are moved aside and kept.
+run, and the abandoned course's checkpoints are moved aside and kept.
 """
 
 from __future__ import annotations

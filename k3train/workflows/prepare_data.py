@@ -76,7 +76,9 @@ class DatasetBuilder:
             )
         self._report_unread_fields(self.job.unread)
         for reason, count in self.job.left_out.items():
-            self._inform(f"left out {count:,} of the records, which {reason}")
+            tokens = self.job.left_out_tokens[reason]
+            in_all = f" ({tokens:,} tokens in all)" if tokens else ""
+            self._inform(f"left out {count:,} of the records, which {reason}{in_all}")
         if manifest and manifest.chat and self._checks_wording:
             warning = default_wording_warning(self._wording, manifest.chat.options)
             if warning:

@@ -43,3 +43,10 @@ def test_the_rates_are_megatrons_bit_for_bit(schedule):
         warmup_steps = round(0.01 * steps) if warmup is None else warmup
         expected = megatron_rates(settings, steps, warmup_steps, max(1, round(fraction * steps)))
         assert [learning_rate(settings, steps, step) for step in range(steps + 5)] == expected
+
+
+@pytest.mark.parametrize("shape", ["linear", "cosine", "1-sqrt", "exponential"])
+def test_the_shapes_of_a_decay_are_megatrons(shape):
+    settings = OptimConfig(schedule="wsd", warmup_steps=3, decay_start_step=20, decay_steps=13, decay_shape=shape)
+    expected = megatron_rates(settings, 33, 3, 13, shape.replace("1-", "minus_"))
+    assert [learning_rate(settings, 99, step) for step in range(38)] == expected

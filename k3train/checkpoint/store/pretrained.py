@@ -36,12 +36,12 @@ def load_to_show(source: str, overrides: Iterable[str]) -> Config:
 def _load(source: str | os.PathLike[str], overrides: Iterable[str | Setting], *, needs_data: bool) -> Config:
     config = loader.load_config(source, overrides, sizes_of, find_state=_newest_state, needs_data=needs_data)
     names_other_runs = config.model.pretrained or config.distill.teachers
-    return _resolve_runs(config, _own_config(config.run.dir) if names_other_runs else None)
+    return resolve_runs(config, _own_config(config.run.dir) if names_other_runs else None)
 
 
 def load_without_run(source: str, overrides: Iterable[str]) -> Config:
     """Like `load_config`, but ignores whatever is in ``run.dir``. It is for commands that train nothing."""
-    return _resolve_runs(loader.load_config(source, overrides, lambda path, _: _sizes_at(path)), None)
+    return resolve_runs(loader.load_config(source, overrides, lambda path, _: _sizes_at(path)), None)
 
 
 def load_run_config(run: RunDir, overrides: Iterable[str]) -> Config:
@@ -50,13 +50,13 @@ def load_run_config(run: RunDir, overrides: Iterable[str]) -> Config:
         return saved
     run.check_config_file()
     config = loader.load_saved(run.config_file, overrides, sizes_of, find_state=_newest_state)
-    return _resolve_runs(config, _own_config(str(run.path))) if overrides else config
+    return resolve_runs(config, _own_config(str(run.path))) if overrides else config
 
 
 def override_run_config(config: Config, overrides: Iterable[str]) -> Config:
     """Like `load_run_config`, for a config of the run that is not saved yet."""
     changed = loader.with_overrides(config, overrides, sizes=sizes_of, find_state=_newest_state)
-    return _resolve_runs(changed, _own_config(config.run.dir))
+    return resolve_runs(changed, _own_config(config.run.dir))
 
 
 def _newest_state(run_dir: str) -> dict[str, Any] | None:
@@ -167,7 +167,7 @@ def _names_checkpoint(path: str, resolved: str) -> bool:
     return path in (resolved, str(locate(resolved).parent.parent))
 
 
-def _resolve_runs(config: Config, own: Config | None) -> Config:
+def resolve_runs(config: Config, own: Config | None) -> Config:
     """Replaces each run that `config` names by the folder of that run's newest checkpoint.
 
     The named run may train on, and the weights must not change with it. `own` is the config that this run has already

@@ -6,7 +6,7 @@ It runs on worker threads, which suffices because the tokenizers and Pillow rele
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -19,6 +19,7 @@ from k3train.data.prepare.files.webdataset import Sample, read_sample
 from k3train.data.prepare.parsing.documents import Document, read_document
 from k3train.data.prepare.records import BrokenRecord, LeftOut, Media, ParseOptions, Record, Segment, Untrained
 from k3train.data.prepare.vision.spool import Spool, SpooledItem
+from k3train.data.selection import LengthLimits
 from k3train.data.tokenizer import (
     END_OF_MESSAGE,
     MEDIA_BEGIN,
@@ -52,6 +53,15 @@ class DatasetKind(Enum):
         return cls.MASKED if any(isinstance(segment, Untrained) for segment in document.content) else cls.TEXT
 
 
+@dataclass(slots=True)
+class _Run:
+    """The token ids of one piece of a document."""
+
+    ids: np.ndarray
+    trained: bool
+    item: MediaItem | SpooledItem | None = None  # What the ids stand in for, if they are placeholders.
+
+
 @dataclass
 class Encoded:
     """The tokens of some records, end to end, and what was found while they were read."""
@@ -62,6 +72,7 @@ class Encoded:
     items: list[tuple[int, MediaItem | SpooledItem]] = field(default_factory=list)
     broken: list[str] = field(default_factory=list)  # The place and the error of each record that cannot be used.
     left_out: Counter[str] = field(default_factory=Counter)  # Valid records that give no document, by the reason.
+    left_out_tokens: Counter[str] = field(default_factory=Counter)  # The tokens of those left out for their length.
     unread: set[str] = field(default_factory=set)  # The names of the fields that had no effect.
     trained: np.ndarray = field(default_factory=lambda: np.empty(0, bool))  # The loss mask. Empty for plain text.
     # Counts under TRAINED, IN_CHAT_FORMAT and THINKING, and under each option message's name, the documents with it.
@@ -92,12 +103,18 @@ class Encoder:
     """Encodes the documents of one `kind` of dataset, and prompts for generation.
 
     Images are shrunk to `max_patches`. `wording` has the texts of the option messages, which are the system messages
-    that declare a conversation's tools, thinking effort and the like.
+    that declare a conversation's tools, thinking effort and the like. Documents outside `limits` are left out.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, max_patches: int, kind: DatasetKind, wording: dict[str, str] = DEFAULT_WORDING
+        self,
+        tokenizer: Tokenizer,
+        max_patches: int,
+        kind: DatasetKind,
+        wording: dict[str, str] = DEFAULT_WORDING,
+        limits: LengthLimits | None = None,
     ) -> None:
+        self._limits = limits
         self._tokenizer = tokenizer
         self._max_patches = max_patches
         self._kind = kind
@@ -111,28 +128,45 @@ class Encoder:
         """Encodes a batch of records. Those that are broken or left out are noted in the result."""
         result = Encoded(np.empty(0, self.dtype))
         documents = []
+        chat_counts = []
         for record in records:
             try:
                 document = parse_record(record, fields)
-                documents.append(self._document_pieces(document, result))
+                counts: Counter[str] = Counter()
+                documents.append(self._document_pieces(document, counts))
+                chat_counts.append(counts)
                 result.unread.update(document.unread)
             except LeftOut as reason:
                 result.left_out[str(reason)] += 1
             except BrokenRecord as error:
                 result.broken.append(f"{record.place}: {error}")
-        return self._tokenize(documents, result, add_eos=self._kind is DatasetKind.TEXT)
+        selected = []
+        tokenized = self._tokenize(documents, add_eos=self._kind is DatasetKind.TEXT)
+        for runs, counts in zip(tokenized, chat_counts, strict=True):
+            length = sum(len(run.ids) for run in runs) if self._limits else 0
+            if self._limits and (reason_against := self._limits.reason_against(length)):
+                result.left_out[reason_against] += 1
+                result.left_out_tokens[reason_against] += length
+            else:
+                selected.append(runs)
+                result.chat.update(counts)
+        return self._join(selected, result)
 
     def prompt(self, conversation: Conversation) -> Encoded:
         """Encodes a conversation up to where the generation of the next reply starts."""
         result = Encoded(np.empty(0, self.dtype))
-        return self._tokenize([self._chat_pieces(conversation, result, prompt=True)], result, add_eos=False)
+        return self._join(
+            self._tokenize([self._chat_pieces(conversation, result.chat, prompt=True)], add_eos=False), result
+        )
 
     def text(self, segments: Sequence[Segment]) -> Encoded:
         """Encodes the beginning of a plain document."""
-        return self._tokenize([self._plain_pieces(segments)], Encoded(np.empty(0, self.dtype)), add_eos=False)
+        return self._join(
+            self._tokenize([self._plain_pieces(segments)], add_eos=False), Encoded(np.empty(0, self.dtype))
+        )
 
-    def _document_pieces(self, document: Document, result: Encoded) -> _Marked:
-        """Splits a document into pieces, and refuses one of another kind than the dataset."""
+    def _document_pieces(self, document: Document, counts: Counter[str]) -> _Marked:
+        """Splits a document into pieces, and refuses one of another kind. `counts` is its part of `Encoded.chat`."""
         kind = DatasetKind.of(document)
         is_fully_trained = kind is DatasetKind.TEXT and self._kind is DatasetKind.MASKED
         if kind is not self._kind and not is_fully_trained:
@@ -141,7 +175,7 @@ class Encoder:
                 "Prepare the two kinds apart, and mix them in data.sources"
             )
         if isinstance(document.content, Conversation):
-            return self._chat_pieces(document.content, result, prompt=False)
+            return self._chat_pieces(document.content, counts, prompt=False)
         marked = self._plain_pieces(document.content)
         if self._kind is DatasetKind.MASKED:
             if any(isinstance(piece, str) for piece, _ in marked):
@@ -149,7 +183,7 @@ class Encoder:
                 _, ends_trained = marked[-1]
                 marked.append((np.array([self._tokenizer.info.eos_id]), ends_trained))
             else:
-                result.chat.update(self._detect_chat_format(marked))
+                counts.update(self._detect_chat_format(marked))
         return marked
 
     def _plain_pieces(self, segments: Sequence[Segment]) -> _Marked:
@@ -170,8 +204,8 @@ class Encoder:
             if think.tobytes() in ids.tobytes():
                 yield THINKING
 
-    def _chat_pieces(self, conversation: Conversation, result: Encoded, *, prompt: bool) -> _Marked:
-        """Renders a conversation into pieces, and counts it in `result.chat`."""
+    def _chat_pieces(self, conversation: Conversation, counts: Counter[str], *, prompt: bool) -> _Marked:
+        """Renders a conversation into pieces, and counts it in `counts`."""
         rendered = RenderedChat(conversation, self._tokenizer.special, self._wording, prompt=prompt)
         marked: _Marked = []
         for part, trained in rendered.pieces:
@@ -179,41 +213,44 @@ class Encoder:
                 marked += [(piece, trained) for piece in self._segment_pieces(part)]
             else:
                 marked.append((part if isinstance(part, str) else self._specials[part], trained))
-        result.chat.update([IN_CHAT_FORMAT, *rendered.options])
+        counts.update([IN_CHAT_FORMAT, *rendered.options])
         if conversation.thinks:
-            result.chat[THINKING] += 1
+            counts[THINKING] += 1
         return marked
 
-    def _tokenize(self, documents: Sequence[_Marked], result: Encoded, *, add_eos: bool) -> Encoded:
-        """Tokenizes the documents into `result`. With `add_eos`, each is made to end in the end id."""
+    def _tokenize(self, documents: Sequence[_Marked], *, add_eos: bool) -> Iterator[list[_Run]]:
+        """Yields each document's runs of ids. With `add_eos`, each is made to end in the end id."""
         info = self._tokenizer.info
         # Tags and attributes recur thousands of times, so each distinct text is tokenized once.
         texts = list(dict.fromkeys(piece for pieces in documents for piece, _ in pieces if isinstance(piece, str)))
         ids_by_text = dict(zip(texts, self._tokenizer.encode(texts), strict=True))
-        end = np.array([info.eos_id])
-        runs = [result.tokens]
-        runs_trained = [False]
-        length = 0
+        end = _Run(np.array([info.eos_id]), True)
         for pieces in documents:
-            start = length
+            runs = []
             for piece, trained in pieces:
                 if isinstance(piece, MediaItem | SpooledItem):
-                    result.items.append((length, piece))
                     # The item takes up a run of placeholder ids, which its embeddings will replace.
-                    piece = np.broadcast_to(info.media_id or 0, piece.tokens)
-                ids = ids_by_text[piece] if isinstance(piece, str) else piece
-                if len(ids):
-                    runs.append(ids)
-                    runs_trained.append(trained)
-                    length += len(ids)
-            if length > start:
-                if add_eos and runs[-1][-1] != info.eos_id:
-                    runs.append(end)
-                    length += 1
-                result.ends.append(length)
-        result.tokens = np.concatenate(runs, dtype=self.dtype, casting="unsafe")
+                    runs.append(_Run(np.broadcast_to(info.media_id or 0, piece.tokens), trained, piece))
+                elif len(ids := ids_by_text[piece] if isinstance(piece, str) else piece):
+                    runs.append(_Run(ids, trained))
+            if runs and add_eos and runs[-1].ids[-1] != info.eos_id:
+                runs.append(end)
+            yield runs
+
+    def _join(self, documents: Iterable[list[_Run]], result: Encoded) -> Encoded:
+        """Puts the documents end to end into `result`."""
+        runs = [_Run(result.tokens, False)]
+        length = 0
+        for document in filter(None, documents):
+            for run in document:
+                if run.item is not None:
+                    result.items.append((length, run.item))
+                length += len(run.ids)
+            runs += document
+            result.ends.append(length)
+        result.tokens = np.concatenate([run.ids for run in runs], dtype=self.dtype, casting="unsafe")
         if self._kind is not DatasetKind.TEXT:
-            result.trained = np.repeat(runs_trained, list(map(len, runs)))
+            result.trained = np.repeat([run.trained for run in runs], [len(run.ids) for run in runs])
             result.chat[TRAINED] = int(result.trained.sum())
         return result
 

@@ -36,6 +36,7 @@ from k3train.data.prepare.parsing.documents import BrokenConversation, has_promp
 from k3train.data.prepare.parsing.tracking import TrackedObject
 from k3train.data.prepare.records import BrokenRecord, LeftOut, ParseOptions, Record
 from k3train.data.prepare.writer import PartWriter, write_index
+from k3train.data.selection import SELECTION, LengthLimits, Selection
 from k3train.data.tokenizer import Tokenizer
 from k3train.data.zarr_io import write_group
 from k3train.errors import InputError, some
@@ -54,7 +55,7 @@ _LARGEST_PART = 1 << 32
 _MAX_SHOWN_TOKENS = 1 << 17
 # The names that a preparation may leave in its folder.
 _OUTPUT_NAMES = re.compile(
-    rf"part-\d+-\d+|share-\d+-of-\d+\.json|zarr\.json|{TOKENIZER_FOLDER}|{INDEX}|{MANIFEST}|\..*"
+    rf"part-\d+-\d+|share-\d+-of-\d+\.json|zarr\.json|{TOKENIZER_FOLDER}|{INDEX}|{MANIFEST}|{SELECTION}|\..*"
 )
 
 
@@ -71,6 +72,7 @@ class PrepareOptions:
     # The texts of the system messages that declare tools, the thinking effort and the like.
     wording: dict[str, str] = field(default_factory=DEFAULT_WORDING.copy)
     ignored_fields: tuple[str, ...] = ()  # The fields of a record to treat as absent.
+    limits: LengthLimits = field(default_factory=LengthLimits)
 
     @property
     def main_fields(self) -> tuple[str, ...]:
@@ -107,6 +109,7 @@ class Preparation:
 
     After `run`, `unread` and `left_out` sum up all the parts that the job knows of, including those of earlier tries:
     the names of the fields that had no effect, and the number of valid records that gave no document, by the reason.
+    `left_out_tokens` has the tokens of those that were left out for their length.
     """
 
     def __init__(
@@ -116,7 +119,7 @@ class Preparation:
         self._tokenizer = tokenizer
         self._options = options
         self.kind = _detect_kind(inputs, options)
-        self._encoder = Encoder(tokenizer, options.max_patches, self.kind, options.wording)
+        self._encoder = Encoder(tokenizer, options.max_patches, self.kind, options.wording, options.limits)
         self._shares = split_into_shares(inputs, options.share[1])
         self._files = self._shares[options.share[0]]
         self.total_bytes = sum(file.size for file in self._files)
@@ -127,6 +130,7 @@ class Preparation:
         self.is_outdated = False  # Whether `out` held a finished dataset from a release that read fewer fields.
         self.unread: list[str] = []
         self.left_out: Counter[str] = Counter()
+        self.left_out_tokens: Counter[str] = Counter()
         self.unfinished: list[str] = []  # The shares that other jobs have yet to finish.
 
         settings = digest([tokenizer.info.fingerprint, options.text_field, options.images, options.max_patches])
@@ -134,6 +138,8 @@ class Preparation:
             settings = digest([settings, options.wording])
         if options.ignored_fields:
             settings = digest([settings, sorted(options.ignored_fields)])
+        if options.limits:
+            settings = digest([settings, options.limits.min_tokens, options.limits.max_tokens])
         self._settings = digest([settings, self.kind.name, _READING_VERSION])
         self._identities = {file: file.identity() for file in inputs}
         self._inputs_digest = digest([settings, list(self._identities.values())])
@@ -169,6 +175,7 @@ class Preparation:
     def _sum_up(self, parts: Sequence[dict[str, Any]]) -> None:
         self.unread = sorted({name for part in parts for name in part.get("unread", ())})
         self.left_out = sum((Counter(part.get("left_out")) for part in parts), Counter())
+        self.left_out_tokens = sum((Counter(part.get("left_out_tokens")) for part in parts), Counter())
 
     @property
     def _workers(self) -> int:
@@ -183,11 +190,14 @@ class Preparation:
         manifest = Manifest.read(self._out)
         if manifest.inputs_digest != self._inputs_digest:
             raise InputError(
-                f"--out {self._out} already holds a dataset of other inputs. Remove it, or choose another."
+                f"--out {self._out} already holds a dataset of other inputs or options. Remove it, or choose another."
             )
         manifest.check_shards(self._out)
         summaries = [(self._out / part.name / MANIFEST).read_json() for part in manifest.parts]
         self._sum_up(summaries)
+        if selection := Selection.read(self._out):  # It also counts the parts in which no document was kept.
+            self.left_out |= Counter(selection.left_out)
+            self.left_out_tokens = Counter(selection.left_out_tokens)
         # Only the summaries of an older release lack the key "unread".
         self.is_outdated = self.kind is not DatasetKind.TEXT and any("unread" not in part for part in summaries)
         return manifest
@@ -316,8 +326,17 @@ class Preparation:
         )
         if self.kind is not DatasetKind.TEXT:
             manifest = self._with_index(manifest, sum((Counter(summary["chat"]) for summary in summaries), Counter()))
+        self._record_selection()
         manifest.write(out)
         return manifest
+
+    def _record_selection(self) -> None:
+        limits = self._options.limits
+        if limits:
+            documents = {reason: self.left_out[reason] for reason in self.left_out_tokens}
+            Selection(limits.min_tokens, limits.max_tokens, documents, dict(self.left_out_tokens)).write(self._out)
+        elif SELECTION in self._out.names():  # It is from an earlier try with limits.
+            (self._out / SELECTION).remove()
 
     def _with_index(self, manifest: Manifest, counts: Counter[str]) -> Manifest:
         """Writes the index by length, and returns the manifest with what a dataset with a loss mask adds."""

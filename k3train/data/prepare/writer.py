@@ -34,12 +34,13 @@ class PartWriter:
         self._skipped = 0
         self._chat: Counter[str] = Counter()
         self._left_out: Counter[str] = Counter()
+        self._left_out_tokens: Counter[str] = Counter()
         self._unread: set[str] = set()
 
     @property
     def volume(self) -> int:
-        """The part's size so far, as its tokens plus its bytes of pixels."""
-        return self._arrays["tokens"].length + self._arrays["pixels"].length
+        """The work in the part so far: its tokens, its bytes of pixels, and the tokens left out for their length."""
+        return self._arrays["tokens"].length + self._arrays["pixels"].length + self._left_out_tokens.total()
 
     def append(self, encoded: Encoded) -> None:
         tokens = self._arrays["tokens"]
@@ -53,6 +54,7 @@ class PartWriter:
             self._arrays["trained"].append(encoded.trained)
         self._chat += encoded.chat
         self._left_out += encoded.left_out
+        self._left_out_tokens += encoded.left_out_tokens
         if len(self._unread) < _MAX_UNREAD_NAMES:
             self._unread |= encoded.unread
         self._max_token_id = max(self._max_token_id, int(encoded.tokens.max(initial=0)))
@@ -76,6 +78,7 @@ class PartWriter:
             "max_token_id": self._max_token_id,
             "chat": dict(self._chat),
             "left_out": dict(self._left_out),
+            "left_out_tokens": dict(self._left_out_tokens),
             "unread": sorted(self._unread),
             "volume": self.volume,
             "resume": resume,
