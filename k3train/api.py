@@ -19,6 +19,8 @@ from typing import Any
 from k3train.checkpoint.store.catalog import Catalog
 from k3train.checkpoint.store.fingerprints import accepting
 from k3train.checkpoint.store.pretrained import load_run_config
+from k3train.checkpoint.store.remote import RemoteTier
+from k3train.checkpoint.store.tiers import newest_state
 from k3train.config import Config
 from k3train.config.loader import with_overrides
 from k3train.config.parallel_checks import fit_to_ranks, world_size
@@ -315,7 +317,10 @@ def adopted_config(url: str, overrides: Iterable[str], warn: Callable[[str], Non
     """Returns the config for a run that takes over a remote folder: that of its newest checkpoint, with `overrides`."""
     remote = str(locate(url))
     saved = Catalog(url, warn).config()
-    config = _without_earlier_rewarm(with_overrides(saved, overrides), saved)
+    config = with_overrides(
+        saved, overrides, find_state=lambda _: newest_state(RemoteTier.published(locate(url)).committed())
+    )
+    config = _without_earlier_rewarm(config, saved)
     if not config.was_typed("run.dir"):
         raise InputError(f"the run needs a directory on this cluster: k3 resume {url} run.dir=runs/{config.run.name}")
     if config.was_typed("checkpoint.remote") and config.checkpoint.remote != remote:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, model_validator
 
 from k3train.config.alerts import AlertsConfig
 from k3train.config.architecture import MX_BLOCK_SIZE, ModelConfig
@@ -66,10 +66,11 @@ class Config(Section):
     _markers: dict[str, str] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
-    def _has_data(self) -> Self:
+    def _has_data(self, info: ValidationInfo) -> Self:
         if self.distill.teachers and not self.rl.tasks:
             raise ValueError("distill.teachers needs rl.tasks, whose prompts the student answers")
-        if not self.data.sources and not self.rl.tasks:
+        needs_data = (info.context or {}).get("needs_data", True)
+        if needs_data and not self.data.sources and not self.rl.tasks:
             raise ValueError(f"data.sources {NO_DATA}")
         if self.rl.tasks and self.stages:
             raise ValueError("a run with rl.tasks has no stages. Resume it with other settings, or start a new one.")

@@ -11,6 +11,7 @@ from k3train.config import Config
 from k3train.data.repeats import repeat_warnings
 from k3train.data.state import DataState
 from k3train.errors import K3Error
+from k3train.launch.schedule_warnings import schedule_warnings
 from k3train.launch.validate import idle_settings
 from k3train.optim.lr_resume import ResumableSchedule
 from k3train.optim.lr_schedule import schedule_at, schedules_of
@@ -34,6 +35,7 @@ def config_warnings_for(config: Config, *, adopts: bool = False) -> list[str]:
         if step >= config.train.steps:
             return found
         found += _warmup_warnings(config, step)
+        found += schedule_warnings(config, state)
         if state:
             found += _lr_warnings_at_resume(config, state)
         if not config.rl.tasks:
@@ -80,7 +82,8 @@ def _lr_warnings_at_resume(config: Config, state: dict[str, Any]) -> list[str]:
         return [too_long] if rewarm_steps >= left else []
     # `peak_step` ends a schedule's configured warm-up. `top_step` is where the rate really stops rising, which an
     # earlier resume may have moved.
-    if step < earlier.top_step and new.peak_step < min(old.peak_step, earlier.top_step):
+    is_shortened = new.peak_step < min(old.peak_step, earlier.top_step)
+    if step < earlier.top_step and is_shortened and not new.is_annealing_after(step):
         return [
             f"the warm-up that is under way keeps its pace, and ends at step {earlier.top_step}. To end "
             "it in N steps, add optim.rewarm_steps=N"

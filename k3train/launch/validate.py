@@ -168,7 +168,7 @@ def _unused_settings(config: Config) -> dict[str, str | None]:
     model = config.model
     parallel = config.parallel
     resilience = config.resilience
-    unused_if(config.optim.schedule != "wsd", "without optim.schedule=wsd", "optim.decay_fraction")
+    unused_if(config.optim.schedule != "wsd", "without optim.schedule=wsd", "optim.decay_fraction", "optim.decay_shape")
     unused_if(config.optim.schedule == "constant", "under optim.schedule=constant", "optim.min_lr_ratio")
     unused_if(not model.num_nextn_predict_layers, "without model.num_nextn_predict_layers=1", "train.mtp_loss_weight")
     unused_if(not config.checkpoint.local_dir, "without checkpoint.local_dir", "checkpoint.local_every_steps")

@@ -36,6 +36,7 @@ _TRAINING_NAMES = {
     "expert_rank_load": "experts/rank_load_max_over_mean",
     "tokens_seen": "data/tokens_seen",
     "seq_len": "data/seq_len",
+    "global_batch": "data/global_batch",
     "rank_memory_gib": "system/rank_memory_gib",
     "host_memory_percent": "system/host_memory_percent",
     "rank_cpu_percent": "system/rank_cpu_percent",

@@ -175,6 +175,8 @@ class TrainModule(ABC):
         if self.config.stages:
             metrics["stage"] = phase.index
             metrics["seq_len"] = phase.seq_len
+        if self.config.train.batch_ramp_start:
+            metrics["global_batch"] = phase.global_batch
         if not update.is_finite:
             metrics["skipped"] = True
         return metrics

@@ -35,6 +35,7 @@ from k3train.orchestrator.lm_module import LMTrainModule, UnusableData
 from k3train.orchestrator.model_files import copy_model_files
 from k3train.orchestrator.pretrained_source import pretrained_if_readable
 from k3train.orchestrator.train_module import TrainModule
+from k3train.orchestrator.validation_progress import ValidationProgress
 from k3train.parallel.comm_timer import waits
 from k3train.parallel.mesh import Mesh
 from k3train.rundir.events import DataWarning, Event, Ready, Resumed, StageBegan, StepSkipped
@@ -114,6 +115,7 @@ class Trainer:
         callbacks.post_optim_step(self, metrics)
 
         if module.validation_is_due():
+            module.on_validation_progress = ValidationProgress(self.step, self._record_event)
             metrics |= module.validation(lambda: self._set_deadline(f"validation at step {self.step}"))
         callbacks.post_step(self, metrics)
         self._record_metrics(metrics)

@@ -84,6 +84,7 @@ class ConfigChanged(Event, kind="config_changed"):
     changes: dict[str, tuple[Any, Any]]  # The old and the new value of each key.
     step: int | None = None  # After ``k3 change``, the step of the checkpoint from which they apply.
     users: list[str] | None = None  # After ``k3 change``, who asked.
+    ids: list[str] | None = None  # After ``k3 change``, the ids of its changes.
 
 
 class ChangeDue(Event, kind="change_due"):

@@ -16,6 +16,7 @@ from typing import Any
 from k3train.config import Config
 from k3train.config.deferred import MARKER
 from k3train.config.serialize import as_dict, describe, differences
+from k3train.config.units import has_same_decay_length, in_given_units
 from k3train.errors import InputError
 
 
@@ -48,6 +49,8 @@ _OPERATIONAL_KEYS = {
     "data": {"validation", "cache_mb"},
     "train": {
         "steps",
+        "tokens",
+        "batch_ramp_tokens",
         "micro_batch",
         "device",
         "deterministic",
@@ -56,13 +59,13 @@ _OPERATIONAL_KEYS = {
         "eval_source_sequences",
         "peak_tflops",
     },
-    "optim": {"max_skipped_steps", "rewarm_steps"},
+    "optim": {"max_skipped_steps", "rewarm_steps", "warmup_tokens", "decay_start_tokens", "decay_tokens"},
     "rl": {"prefill_tokens", "workers", "call_timeout_seconds", "patience_seconds", "snapshot_kb", "samples"},
     "judge": {"url", "key_variable", "timeout_seconds", "retries", "concurrency"},
     "distill": {"keep_on_host"},
 }
 # What a config with run.next_stage may change when it continues a finished run. Each is a prefix of keys.
-_NEXT_STAGE_KEYS = ("data.sources", "data.seq_len", "train.global_batch", "stages", "optim.")
+_NEXT_STAGE_KEYS = ("data.sources", "data.seq_len", "train.global_batch", "train.batch_ramp_", "stages", "optim.")
 # Returns a dataset's fingerprint from its path, or the path if it is not known.
 Fingerprints = Callable[[str], str]
 
@@ -85,6 +88,8 @@ def check_same_experiment(
     before = _defining_settings(saved, step, common_phases, saved_fingerprint)
     after = _defining_settings(config, step, common_phases, new_fingerprint)
     keys = list(differences(before, after))
+    if has_same_decay_length(saved, config):
+        keys = [key for key in keys if key not in ("optim.decay_fraction", "optim.decay_steps")]
     is_finished = saved.train.steps <= step < config.train.steps
     if config.run.next_stage and is_finished:
         keys = [key for key in keys if not key.startswith(_NEXT_STAGE_KEYS)]
@@ -99,7 +104,8 @@ def check_same_experiment(
         problem += f" A next stage begins once the run has reached its train.steps={saved.train.steps}."
     if any(key.startswith("model.") for key in changes):
         raise InputError(f"{problem} It began from other weights, so give the new experiment a new run.dir.")
-    wanted = [_override(key, new) for key, (_, new) in all_changes.items() if key in changes or config.was_typed(key)]
+    values = {key: new for key, (_, new) in all_changes.items() if key in changes or config.was_typed(key)}
+    wanted = [_override(key, value) for key, value in in_given_units(values, config).items()]
     command = shlex.join(["k3", "resume", config.run.dir, *wanted])
     # A secret value appears only as a <private:…> marker, and the run cannot resolve a marker that is new to it.
     if set(MARKER.findall(command)) - set(MARKER.findall(str(as_dict(saved)))):
@@ -128,7 +134,7 @@ def _defining_phases(phases: list[dict[str, Any]], step: int, count: int) -> lis
     found = []
     first_step = 1
     for index, phase in enumerate(phases):
-        settings = {key: value for key, value in phase.items() if key not in ("steps", "micro_batch")}
+        settings = {key: value for key, value in phase.items() if key not in ("steps", "tokens", "micro_batch")}
         if first_step <= step:
             found.append(settings | {"first_step": first_step})
         elif index < count:
