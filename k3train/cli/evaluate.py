@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from k3train.cli.common import Json, Step, print_fields, print_json
+from k3train.cli.common import Json, Step, print_fields, print_json, print_table, say
 from k3train.errors import InputError
 
 
@@ -24,16 +24,37 @@ def _print_rewards(result: dict[str, Any]) -> None:
     print_fields(fields)
 
 
+def _loss_fields(score: dict[str, Any]) -> dict[str, str | None]:
+    """Formats the loss of the mixture or of one dataset. What it lacks is None."""
+    formats = {"loss": ".4f", "tokens": ",", "bits_per_byte": ".4f"}
+    return {name: None if score[name] is None else format(score[name], spec) for name, spec in formats.items()}
+
+
+def _print_losses(result: dict[str, Any]) -> None:
+    """Prints the loss over all datasets and, if there are several, a table of their own."""
+    fields = _loss_fields(result)
+    print_fields({"step": result["step"], **fields})
+    if len(result["datasets"]) > 1 or result["loss"] is None:
+        rows = [["dataset", *fields]]
+        for name, score in result["datasets"].items():
+            rows.append([name, *(text or "" for text in _loss_fields(score).values())])
+        say("")
+        print_table(rows, right=(1, 2, 3))
+
+
 def evaluate(
     source: Annotated[str, typer.Argument(metavar="RUN", help="A run, one of its checkpoints, or an exported model.")],
     rest: Annotated[
         list[str] | None, typer.Argument(metavar="[DATASET | KEY=VALUE]...", help="Such as parallel.dp=8.")
     ] = None,
     data: Annotated[
-        list[str] | None, typer.Option(help="A prepared dataset. By default, what the run validates on.")
+        list[str] | None,
+        typer.Option(help="A prepared dataset. It may be repeated. By default, what the run validates on."),
     ] = None,
     step: Step = None,
-    sequences: Annotated[int | None, typer.Option(min=1, help="How many, evenly spaced. By default, all.")] = None,
+    sequences: Annotated[
+        int | None, typer.Option(min=1, help="How many, evenly spaced, in all and for each dataset. By default, all.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Give a checkpoint's loss on any dataset, or its reward on the problems that RL held out."""
@@ -46,11 +67,12 @@ def evaluate(
     result = k3train.workflows.evaluate.evaluate(source, step, datasets, overrides, sequences)
     if result is None:  # Under torchrun or srun, only rank 0 gets the result.
         return
-    if "reward" not in result and not math.isfinite(result["loss"]):
+    scores = () if "reward" in result else (result, *result["datasets"].values())
+    if any(score["tokens"] and not math.isfinite(score["loss"]) for score in scores):
         raise InputError(f"the loss of {source} is not finite: its weights hold NaN or have diverged")
     if json:
         print_json(result)
     elif "reward" in result:
         _print_rewards(result)
     else:
-        print_fields({"step": result["step"], "loss": f"{result['loss']:.4f}", "tokens": f"{result['tokens']:,}"})
+        _print_losses(result)

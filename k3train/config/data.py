@@ -76,8 +76,8 @@ class DataConfig(Section):
     seq_len: Annotated[Positive, Field(ge=2)] = 8192
     """Tokens in a sequence."""
     validation: DataSources = ()
-    """Datasets to validate on, in the form of `sources`. By default, the held-out ends of the [first
-    mixture](data.md#validation).
+    """Datasets to [validate](evaluation.md#validation) on, in the form of `sources`. They replace the held-out ends of
+    the first mixture in `val_loss`. One of weight 0 only gets its own `val_loss/NAME`.
     """
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.01
     """The share at the end of each source that is never trained on, up to 16M tokens."""
@@ -88,3 +88,8 @@ class DataConfig(Section):
     @classmethod
     def _mixture(cls, sources: tuple[DataSource, ...]) -> tuple[DataSource, ...] | None:
         return check_mixture(sources) if sources else sources
+
+    @property
+    def counted_validation(self) -> tuple[DataSource, ...]:
+        """The datasets of `validation` that make ``val_loss``. Without any, the held-out ends of the sources do."""
+        return tuple(source for source in self.validation if source.weight != 0)

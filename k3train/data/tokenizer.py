@@ -58,6 +58,20 @@ class Tokenizer(ABC):
     def _in_vocabulary(self, token: int) -> bool:
         """Returns whether the vocabulary has this id."""
 
+    @abstractmethod
+    def _text_bytes(self, tokens: list[int]) -> list[int] | None:
+        """Returns the UTF-8 bytes that each ordinary token adds to a text, or None if the tokens do not tell."""
+
+    def byte_counts(self) -> np.ndarray | None:
+        """Returns the UTF-8 bytes of text that each id stands for, or None if they are unknown. A special id has 0."""
+        tokens = [token for token in range(self.info.vocab_size) if self.name_of(token) is None]
+        sizes = self._text_bytes(tokens)
+        if sizes is None:
+            return None
+        counts = np.zeros(self.info.vocab_size, np.int32)
+        counts[tokens] = sizes
+        return counts
+
     @functools.cached_property
     def _names(self) -> dict[int, str]:
         return {number: name for name, number in self.special.items()}
@@ -202,6 +216,9 @@ class _Bytes(Tokenizer):
     def _in_vocabulary(self, token: int) -> bool:
         return token < self.info.vocab_size
 
+    def _text_bytes(self, tokens: list[int]) -> list[int]:
+        return [1] * len(tokens)
+
 
 def _load_with_library(definition: dict[str, Any]) -> tuple[Any, Callable[[Sequence[str]], list[np.ndarray]]]:
     """Returns the library's tokenizer, and a function that encodes texts without matching special tokens in them.
@@ -276,6 +293,40 @@ class _HuggingFace(Tokenizer):
 
     def _in_vocabulary(self, token: int) -> bool:
         return self._library.id_to_token(token) is not None
+
+    def _text_bytes(self, tokens: list[int]) -> list[int] | None:
+        definition = json.loads(self.files["tokenizer.json"])
+        model = definition["model"]
+        steps = _step_types([definition.get(part) for part in ("normalizer", "pre_tokenizer", "decoder")])
+        added = {token["content"] for token in definition.get("added_tokens") or []}
+        is_byte_level = "ByteLevel" in steps and not model.get("end_of_word_suffix")
+        drops_spaces = bool(steps & {"Whitespace", "WhitespaceSplit", "BertPreTokenizer"})
+        # Without a decoder the library joins tokens by spaces, which is right only if each is a whole word.
+        decodes = bool(definition.get("decoder")) or (drops_spaces and model.get("type") == "WordLevel")
+        if drops_spaces and not (decodes or is_byte_level or "Metaspace" in steps):
+            return None
+        spellings = [self._library.id_to_token(token) for token in tokens]
+        # A decoder may treat the first and the last token apart, so each is decoded between two plain ones.
+        plain = next((token for token, text in zip(tokens, spellings, strict=True) if text.isalnum()), tokens[0])
+        frame = len(self._decode_text([plain, plain]).encode())
+
+        def size(token: int, spelling: str) -> int:
+            if model.get("byte_fallback") and re.fullmatch(r"<0x[0-9A-F]{2}>", spelling):
+                return 1
+            if is_byte_level:  # A token may be part of a character, so it cannot be decoded. Each letter is a byte.
+                return len(spelling.encode()) if spelling in added else len(spelling)
+            if decodes:
+                return len(self._decode_text([plain, token, plain]).encode()) - frame
+            return len(spelling.replace("\u2581", " ").encode())
+
+        return list(map(size, tokens, spellings))
+
+
+def _step_types(part: Any) -> set[str]:
+    """Returns the types of the steps in a part of a ``tokenizer.json``, at any depth."""
+    if isinstance(part, dict):
+        return {str(part.get("type"))} | _step_types(list(part.values()))
+    return set().union(*map(_step_types, part)) if isinstance(part, list) else set()
 
 
 # The regular expression by which K3's tokenizer splits text before it merges bytes.
@@ -373,3 +424,6 @@ class _Tiktoken(Tokenizer):
 
     def _in_vocabulary(self, token: int) -> bool:
         return token in self._ranks
+
+    def _text_bytes(self, tokens: list[int]) -> list[int]:
+        return [len(self._encoding.decode_single_token_bytes(token)) for token in tokens]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,22 +13,23 @@ import torch
 
 from k3train.checkpoint.coordination import broadcast_from_rank0, gather_to_rank0, read_once
 from k3train.checkpoint.reader import CheckpointReader
-from k3train.checkpoint.store.fingerprints import check_same_data, saved_fingerprints
+from k3train.checkpoint.store.fingerprints import check_same_data
 from k3train.config import Config
 from k3train.config.flops import image_flops, token_flops
-from k3train.config.loader import from_dict
 from k3train.config.phases import phase_at
 from k3train.data.batch import Batch, batch_hash
 from k3train.data.loader import Loader
 from k3train.data.manifest import TOKENIZER_FOLDER, TokenizerInfo
 from k3train.data.state import DataState, SourceWeight
+from k3train.data.token_bytes import token_bytes
+from k3train.data.validation import SampledBatch, UnreadableDataset, ValidationPlan
 from k3train.errors import InputError
 from k3train.orchestrator.losses.custom import build_custom_loss
 from k3train.orchestrator.losses.next_token import NextTokenObjective
 from k3train.orchestrator.pretrained_source import inherited_data_state
 from k3train.orchestrator.train_module import TrainModule
-from k3train.orchestrator.validation import validation_loss
-from k3train.orchestrator.validation_set import ValidationSet, saved_held_out
+from k3train.orchestrator.validation import Scores, score_batches
+from k3train.orchestrator.validation_set import ValidationSet, saved_held_out, saved_validation_set
 from k3train.parallel.mesh import Mesh
 from k3train.rundir.events import Event, ValidationChanged, ValidationSkipped
 from k3train.rundir.rollbacks import SkippedBatches
@@ -63,23 +65,23 @@ class LMTrainModule(TrainModule):
             if self.config.model.pretrained:
                 data_state = read_once(lambda: inherited_data_state(self.config))
             self._open_loader(data_state, ())
-            self._validation_set = self._next_validation_set()
+            self._validation_set = self._next_validation_set({})
             return
         state = reader.state
         # Each gap is a step, and the number of batches that a rollback has skipped before that step.
         gaps = [(step, count) for step, count in state.get("gaps", ())]
-        held_out = saved_held_out(state)
-        self._open_loader(DataState.from_json(state["data"], gaps), held_out)
+        self._open_loader(DataState.from_json(state["data"], gaps), saved_held_out(state))
         check_same_data(self.config, state, self.fingerprints)
-        fingerprints = self.fingerprints | saved_fingerprints(state)
-        self._validation_set = ValidationSet.at(from_dict(state["config"]), self.step, held_out, fingerprints)
+        self._validation_set = saved_validation_set(state, self.fingerprints)
 
     def _data_state(self) -> dict[str, Any]:
         history = self.loader.history
+        names = self._next_validation_set(self._validation_set.names).names
         return {
             "data": history.to_json(self.step),
             "gaps": [(step, count) for step, count in history.gaps if step <= self.step],
             "held_out": [asdict(share) for share in self._held_out],
+            "held_out_names": {each.dataset: names[each.dataset] for each in self._held_out if each.dataset in names},
         }
 
     def skip_batches(self, skips: Sequence[SkippedBatches]) -> None:
@@ -95,15 +97,15 @@ class LMTrainModule(TrainModule):
             self.loader.keep_held_out(held_out)
         self._held_out = self.loader.held_out
 
-    def _next_validation_set(self) -> ValidationSet:
-        return ValidationSet.at(self.config, self.step + 1, self._held_out, self.fingerprints)
+    def _next_validation_set(self, earlier_names: dict[str, str]) -> ValidationSet:
+        return ValidationSet.at(self.config, self.step + 1, self._held_out, self.fingerprints, earlier_names)
 
     def take_events(self) -> list[Event]:
         earlier = self._validation_set
-        self._validation_set = self._next_validation_set()
-        change = self._validation_set.change_from(earlier)
-        if change and self.step < self.config.train.steps:
-            self._events.append(ValidationChanged(step=self.step + 1, reason=change))
+        self._validation_set = self._next_validation_set(earlier.names)
+        if self.step < self.config.train.steps:
+            for metric, change in self._validation_set.changes_from(earlier).items():
+                self._events.append(ValidationChanged(step=self.step + 1, reason=change, metric=metric))
         return super().take_events()
 
     def data_in_use(self) -> object:
@@ -188,33 +190,72 @@ class LMTrainModule(TrainModule):
                 metrics[name] = total / next_targets
         return metrics
 
-    def _validation_batches(self, on_batch: Callable[[], None]) -> list[Batch]:
-        """Returns this rank's validation batches. If any rank cannot read its own, all get none."""
-        phase = phase_at(self.config, self.step)
-        batches = []
-        fault = None
-        try:
-            for batch in self.loader.validation(phase, self.config.train.eval_sequences, phase.micro_batch):
-                on_batch()
-                batches.append(batch)
-        except InputError as error:
-            fault = error
-        try:
-            self._sum_unless_fault([], fault)
-        except UnusableData as error:
-            self._events.append(ValidationSkipped(step=self.step, reason=str(error)))
-            return []
-        return batches
+    def _read_validation(
+        self, on_batch: Callable[[], None], *, by_name: bool
+    ) -> tuple[ValidationPlan, list[SampledBatch]]:
+        """Returns the plan of a validation, and this rank's batches. Without `by_name`, it has only the mixture.
 
-    def validate(self, on_batch: Callable[[], None] = lambda: None) -> float | None:
-        """Returns the validation loss, or None if there is no validation data."""
-        batches = self._validation_batches(on_batch)
+        If any rank cannot read a dataset, all leave out the metrics that need it.
+        """
+        phase = phase_at(self.config, self.step)
+        sets = self._next_validation_set(self._validation_set.names).named if by_name else {}
+        plan_without = partial(
+            ValidationPlan,
+            self.config,
+            self.loader.open_datasets,
+            self._held_out,
+            sets,
+            phase.seq_len,
+            self.config.train.eval_sequences,
+        )
+        reasons: dict[str, str] = {}  # Why each dataset that is left out could not be read, by its fingerprint.
+        while True:
+            batches = []
+            fault = None
+            try:
+                plan = plan_without(reasons)
+                for batch in plan.batches(self.mesh.dp.rank, self.mesh.dp.size, phase.micro_batch):
+                    on_batch()
+                    batches.append(batch)
+            except UnreadableDataset as error:
+                fault = error
+            if not (faults := self._all_faults(fault)):
+                break
+            reasons |= faults
+        if reasons:
+            missing = [] if plan.mixture else ["val_loss"]
+            missing += [f"val_loss/{name}" for name, named in sets.items() if named.dataset in reasons]
+            reason = next(iter(reasons.values()))
+            self._events.append(ValidationSkipped(step=self.step, reason=reason, metrics=missing if batches else []))
+        return plan, batches
+
+    def _all_faults(self, fault: UnreadableDataset | None) -> dict[str, str]:
+        """Returns the message of each rank's `fault`, by the dataset's fingerprint."""
+        if not self.mesh.world.all_reduce(torch.tensor(1 if fault else 0, device=self.mesh.device)).item():
+            return {}
+        reports = gather_to_rank0(fault and [fault.dataset, str(fault)])
+        return broadcast_from_rank0(lambda: dict(filter(None, reports)))
+
+    @cached_property
+    def _token_bytes(self) -> np.ndarray | None:
+        return read_once(lambda: token_bytes(self.loader.tokenizer_dataset(), self.config.model.vocab_size))
+
+    def _scores(self, on_batch: Callable[[], None], *, by_name: bool) -> Scores:
+        def on_progress(done: int, total: int, unit: str) -> None:
+            on_batch()
+            self.on_validation_progress(done, total, unit)
+
+        plan, batches = self._read_validation(on_batch, by_name=by_name)
         qat = phase_at(self.config, self.step).qat
-        return validation_loss(self.model, batches, on_batch, qat=qat)[0] if batches else None
+        return score_batches(self.model, plan, batches, self._token_bytes, on_progress, qat=qat)
+
+    def validate(self) -> float | None:
+        """Returns ``val_loss`` alone, or None if there is no validation data."""
+        score = self._scores(lambda: None, by_name=False).mixture
+        return score.loss if score else None
 
     def validation(self, on_batch: Callable[[], None]) -> dict[str, float]:
-        loss = self.validate(on_batch)
-        return {} if loss is None else {"val_loss": loss}
+        return self._scores(on_batch, by_name=True).metrics()
 
 
 def mean_keys(batch: Batch) -> float:

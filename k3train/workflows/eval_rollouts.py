@@ -5,12 +5,10 @@ from __future__ import annotations
 import os
 import statistics
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from k3train.api import fit_to_environment
@@ -18,17 +16,13 @@ from k3train.config import Config
 from k3train.config.parallel_checks import check_layout
 from k3train.errors import InputError, K3Error
 from k3train.launch.common.messages import SampleRollouts
-from k3train.launch.run_task import run_once
-from k3train.launch.supervisor.local_launcher import follow
 from k3train.launch.validate import check_pretrained
 from k3train.monitoring.format import printable
 from k3train.posttrain.checks import check_tasks
 from k3train.posttrain.rl.reference_lengths import read_lengths, write_lengths
-from k3train.rundir.events import Answered, Progressed
 from k3train.storage import StoragePath, locate
+from k3train.workflows.evaluation_source import run_on_ranks
 from k3train.workflows.rollout_stats import ResumableRolloutStats, RolloutStats, remove_saved_stats
-
-_PROGRESS_SECONDS = 30.0
 
 
 def _say(text: str) -> None:
@@ -40,29 +34,19 @@ def _sample(config: Config, make_stats: Callable[[], RolloutStats], task: Sample
 
     Under torchrun or srun only rank 0's task gets them, and the others get None.
     """
-    config, job_env = fit_to_environment(config.replace(distill={"teachers": ()}, resilience={"preflight": False}))
+    config, job_env = fit_to_environment(config.replace(distill={"teachers": ()}))
     check_layout(config)
     # Nothing is trained, so the checks get a config without effort budgets or a judge, and with a valid rl.answers.
     bare = [task.model_copy(update={"effort_budget": None, "judge_weight": 0.0}) for task in config.rl.tasks]
     check_pretrained(config, check_tasks(config.replace(rl={"tasks": bare, "effort_budget": None, "answers": 2}), None))
-    # Under torchrun or srun, the other tasks only run their ranks under the first task's supervisor.
     if not job_env.leads:
-        follow(job_env, Path.cwd(), config.parallel.timeout_seconds)
+        run_on_ranks(config, job_env, task)
         return None
     stats = make_stats()
-    reported_at = time.monotonic()
-
-    def on_answers(event: Answered | Progressed) -> None:
-        nonlocal reported_at
-        stats.add_event(event)
-        if isinstance(event, Progressed) and time.monotonic() - reported_at > _PROGRESS_SECONDS:
-            reported_at = time.monotonic()
-            _say(f"{stats.done:,} of {stats.problems:,} problems")
-
     if stats.done:
         _say(f"going on after {stats.done:,} of {stats.problems:,} problems")
     try:
-        run_once(config, job_env, replace(task, done=stats.done), on_answers)
+        run_on_ranks(config, job_env, replace(task, done=stats.done), stats.add_event)
     finally:
         stats.save()
     total = stats.total

@@ -71,7 +71,7 @@ def test_eval_gives_the_loss_of_the_exported_model(trained, tmp_path):
     targets = ids[0, 1:].masked_fill(ids[0, :-1] == 253, -100)
     expected = F.cross_entropy(model(ids, cu_seqlens=[0, 20, 34])[0, :-1], targets).item()
     result = k3_json("eval", trained, "--data", dataset.folder, "data.seq_len=64", "parallel.dp=2")
-    assert result == {"step": 3, "loss": pytest.approx(expected, rel=1e-5), "tokens": 32}
+    assert (result["step"], result["loss"], result["tokens"]) == (3, pytest.approx(expected, rel=1e-5), 32)
     assert k3_json("eval", tmp_path / "out", dataset.folder)["loss"] == pytest.approx(expected, rel=1e-5)
 
 

@@ -38,7 +38,7 @@ def _readings(config: Config, path: str, manifest: Manifest) -> dict[_Reading, s
             readings[_Reading("training", phase.seq_len, edge)] = key
         if is_validation_source:
             readings[_Reading("validation", phase.seq_len, 0)] = key
-        elif is_trained_on and not config.data.validation:
+        elif is_trained_on and not config.data.counted_validation:
             readings[_Reading("validation", phase.seq_len, edge)] = key
     return readings
 

@@ -84,14 +84,16 @@ class DraftTrainModule(LMTrainModule):
             return super().validation(on_batch)
         phase = phase_at(self.config, self.step)
         counts = np.zeros(self._unroll, np.int64)
-        if not (own_batches := self._validation_batches(on_batch)):
+        plan, own_batches = self._read_validation(on_batch, by_name=False)
+        if not own_batches:
             return {}
 
         def batches() -> Iterator[Batch]:
-            for batch in own_batches:
+            for batch, _, done in own_batches:
                 on_batch()
                 counts[:] += draft_masks(batch, self._unroll).sum((1, 2))
                 yield batch
+                self.on_validation_progress(done, plan.rows, "sequences")
 
         with self.model.quantized(phase.qat):
             sums = self.model.evaluate(batches(), AcceptanceObjective(self._unroll))

@@ -137,7 +137,7 @@ class RLTrainModule(TrainModule):
 
     def validation(self, on_batch: Callable[[], None]) -> dict[str, float]:
         return validation_metrics(
-            self.config, self.mesh, self._engine, self._prompt_sampler, self.config.train.eval_sequences
+            self.config, self.mesh, self._engine, self._prompt_sampler, self.on_validation_progress
         )
 
     def _heartbeat(self) -> None:

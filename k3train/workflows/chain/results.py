@@ -30,11 +30,10 @@ class StepScore:
         return self.last.get("val_reward" if is_only_domain else f"val_reward/{domain}")
 
     def main_metrics(self) -> list[str]:
-        """Returns the names of the most telling metrics: rewards, or else the accepted length, or else losses."""
-        for prefix in ("val_reward/", "val_reward", "val_accepted_length", "val_loss"):
-            if names := [name for name in self.last if name.startswith(prefix)]:
-                return names
-        return []
+        """Returns the names of the most telling metrics: rewards, or else the accepted length, or else the loss."""
+        by_domain = [name for name in self.last if name.startswith("val_reward/")]
+        overall = [name for name in ("val_reward", "val_accepted_length", "val_loss") if name in self.last]
+        return by_domain or overall[:1]
 
 
 @dataclass(frozen=True)
