@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from k3train.config import Config
 from k3train.config.data import DataSource
-from k3train.config.phases import phase_at, phases_of
+from k3train.config.phases import segments_of
 from k3train.data.manifest import Manifest, training_tokens
 from k3train.data.state import DataState, MixturePhase, SourceWeight
 from k3train.storage import StoragePath
@@ -35,7 +35,9 @@ def source_weights(sources: Sequence[DataSource], holdout: float, find: Finder) 
 
 def plan_phases(config: Config, state: DataState, step: int, find: Finder) -> DataState:
     """Returns the `state` of a run that has finished `step`, extended by the training phases that remain."""
-    for phase in phases_of(config)[phase_at(config, step + 1).index :]:
+    segments = segments_of(config)
+    current = max(index for index, segment in enumerate(segments) if segment.first_step <= step + 1)
+    for phase in segments[current:]:
         first_step = max(phase.first_step, step + 1)
         sources = source_weights(phase.sources, config.data.holdout, find)
         state = state.continued(MixturePhase(first_step, phase.seq_len, phase.global_batch, config.run.seed, sources))

@@ -128,7 +128,7 @@ class LMTrainModule(TrainModule):
 
     def loss_regime(self) -> list[int]:
         """The loss jumps with a new mixture of data, and when quantization starts or ends."""
-        return [self.loader.history.phase(self.step).first_step, phase_at(self.config, self.step).qat]
+        return [self.loader.history.comparable_since(self.step), phase_at(self.config, self.step).qat]
 
     def forward_backward(self) -> dict[str, Any]:
         step = self.step + 1

@@ -80,7 +80,8 @@ def _single_process_config(config: Config, step: int) -> Config:
 def fit_layout(config: Config) -> tuple[Config, JobEnvironment]:
     """Fits the config to the tasks of torchrun or srun, if any, and checks its parallel layout."""
     config, job_env = fit_to_environment(config)
-    config = config.replace(train={"global_batch": config.train.micro_batch * (config.parallel.dp or 1)})
+    no_ramp = dict.fromkeys(("batch_ramp_start", "batch_ramp_increment", "batch_ramp_steps", "batch_ramp_tokens"))
+    config = config.replace(train={"global_batch": config.train.micro_batch * (config.parallel.dp or 1), **no_ramp})
     check_layout(config)
     return config, job_env
 
