@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from k3train.cli import benchmarks
 from k3train.cli.common import Json, Step, print_fields, print_json, print_table, say
 from k3train.errors import InputError
 
@@ -55,15 +56,39 @@ def evaluate(
     sequences: Annotated[
         int | None, typer.Option(min=1, help="How many, evenly spaced, in all and for each dataset. By default, all.")
     ] = None,
+    tasks: benchmarks.Tasks = None,
+    include_path: benchmarks.IncludePath = None,
+    num_fewshot: benchmarks.NumFewshot = None,
+    limit: benchmarks.Limit = None,
+    max_length: benchmarks.MaxLength = None,
+    apply_chat_template: benchmarks.ApplyChatTemplate = False,
+    confirm_run_unsafe_code: benchmarks.ConfirmRunUnsafeCode = False,
+    samples: benchmarks.Samples = None,
+    record: benchmarks.Record = False,
+    slurm: benchmarks.Slurm = False,
+    side_job: benchmarks.SideJob = False,
     json: Json = False,
 ) -> None:
-    """Give a checkpoint's loss on any dataset, or its reward on the problems that RL held out."""
-    import k3train.workflows.evaluate
+    """Give a checkpoint's loss on any dataset, its scores on benchmarks, or its reward on RL's held-out problems."""
     from k3train.storage import locate
 
     # A word with "=" is an override, unless a folder has that name.
     overrides = [word for word in rest or () if "=" in word and not locate(word).names()]
     datasets = [*(data or ()), *(word for word in rest or () if word not in overrides)]
+    settings = {
+        "tasks": tasks,
+        "include_path": include_path,
+        "num_fewshot": num_fewshot,
+        "limit": limit,
+        "max_length": max_length,
+        "apply_chat_template": apply_chat_template,
+        "confirm_run_unsafe_code": confirm_run_unsafe_code,
+    }
+    modes = {"record": record, "slurm": slurm, "side_job": side_job, "has_loss_options": bool(datasets or sequences)}
+    if benchmarks.evaluate_tasks(source, step, overrides, settings, samples=samples, as_json=json, **modes):
+        return
+    import k3train.workflows.evaluate  # Only here, since --slurm is for a login node.
+
     result = k3train.workflows.evaluate.evaluate(source, step, datasets, overrides, sequences)
     if result is None:  # Under torchrun or srun, only rank 0 gets the result.
         return

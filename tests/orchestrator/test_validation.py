@@ -162,15 +162,15 @@ def test_a_curve_keeps_its_name_and_its_data_until_an_event_says_otherwise(tmp_p
     assert [line.split()[0] for line in table] == ["dataset", "web", "code"]
 
 
-def remove_once_open(folder, module):
-    start_module = module.start
+def remove_in_the_step(folder, module):
+    forward_backward = module.forward_backward
 
-    def start_and_remove():
-        start_module()
-        module.mesh.world.all_reduce(torch.zeros(1))
+    def and_remove():
+        metrics = forward_backward()
         shutil.rmtree(folder, ignore_errors=True)
+        return metrics
 
-    module.start = start_and_remove
+    module.forward_backward = and_remove
 
 
 @pytest.mark.slow
@@ -180,7 +180,7 @@ def test_a_dataset_that_is_gone_costs_only_its_own_metrics(tmp_path):
     settings = f"data.validation=[{{path: {extra}, weight: 0}}]", "train.steps=1", "parallel.dp=2", *STILL
     # One sequence: only the first rank meets the fault.
     config = quick(run, web, *settings, "train.eval_source_sequences=1")
-    assert start(config, prepare=functools.partial(remove_once_open, str(extra))) == 0
+    assert start(config, prepare=functools.partial(remove_in_the_step, str(extra))) == 0
     assert list(losses(run)[0]) == ["val_loss", "val_loss/web"]
     (event,) = events(run, "validation_skipped")
     assert "step 1 has no val_loss/extra" in words_of(event)
