@@ -15,6 +15,7 @@ from k3train.rundir.journal import Entry, Journal, parse_line
 from k3train.rundir.metrics_records import is_metrics_record
 
 _BLOCK_BYTES = 1 << 18
+_BY_DATASET = ("val_loss/", "val_bits_per_byte")  # How the keys of `RunHistory.validations` begin.
 _INTEGER_COLUMNS = {"attempt": np.int32, "branch": np.int32, "stage": np.int32, "step": np.int64}
 _FLOAT64_COLUMNS = dict.fromkeys(("time", "seconds", "loss"), np.float64)
 _FLOAT32_COLUMNS = dict.fromkeys(("val_loss", "grad_norm", "lr", "tokens_per_second", "mfu", "expert_load"), np.float32)
@@ -42,6 +43,8 @@ class RunHistory:
     def __init__(self, run: RunDir) -> None:
         self.run = run
         self.columns = {name: np.empty(0, dtype) for name, dtype in _COLUMN_TYPES.items()}
+        # The rows and values of each dataset's validation metrics. Few steps have them, so they get no columns.
+        self.validations: dict[str, tuple[list[int], list[float]]] = {}
         self.events: list[Event] = []  # All but saves, which can come every few steps.
         self.saves: dict[int, list[Save]] = {}  # By attempt. Uploads are left out, since no step waits for them.
         self._metrics_offset = 0
@@ -55,8 +58,11 @@ class RunHistory:
 
     def _read_metrics(self) -> None:
         chunks = {name: [column] for name, column in self.columns.items()}
+        rows = len(self.columns["step"])
         for records, offset in _read_blocks(self.run.metrics, self._metrics_offset):
             self._metrics_offset = offset
+            self._add_validations(records, rows)
+            rows += len(records)
             for name in _optional_metrics_in(records) - chunks.keys():
                 self.columns[name] = np.full(sum(map(len, chunks["step"])), np.nan, np.float32)
                 chunks[name] = [self.columns[name]]
@@ -70,6 +76,15 @@ class RunHistory:
             column_chunks = chunks.pop(name)  # Frees each column's chunks before the next is joined.
             if len(column_chunks) > 1:
                 self.columns[name] = np.concatenate(column_chunks)
+
+    def _add_validations(self, records: list[Entry], first_row: int) -> None:
+        validated = [(row, record) for row, record in enumerate(records, first_row) if "val_loss" in record]
+        for row, record in validated:
+            for key, value in record.items():
+                if key.startswith(_BY_DATASET) and type(value) in (int, float):
+                    rows, values = self.validations.setdefault(key, ([], []))
+                    rows.append(row)
+                    values.append(value)
 
     def _read_events(self) -> None:
         for event, offset in self.run.events.read(self._events_offset):

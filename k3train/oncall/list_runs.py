@@ -25,7 +25,7 @@ def list_runs(folder: str, depth: int) -> list[dict[str, Any]]:
     if not root.is_dir():
         raise InputError(f"{root} is not a folder. Give one that holds run directories.")
     os.listdir(root)  # Raises if the folder itself cannot be read. Unreadable folders below it are skipped.
-    runs = [RunDir(path) for path in _find_runs(root, depth)]
+    runs = [RunDir(path) for path in find_runs(root, depth)]
     job_ids = set()
     for run in runs:
         with suppress(OSError):
@@ -35,7 +35,7 @@ def list_runs(folder: str, depth: int) -> list[dict[str, Any]]:
     rows = []
     for run in runs:
         try:
-            rows.append(status(find_run(run.path), slurm_states.get, with_sources=False))
+            rows.append(status(find_run(run.path), slurm_states.get, brief=True))
         except (K3Error, *UNREADABLE) as error:
             rows.append({"name": run.path.name, "dir": str(run), "state": "unreadable", "reason": str(error)})
     return sorted(rows, key=lambda row: (_STATE_ORDER.index(row["state"]), row.get("step_age_seconds") or 0))
@@ -47,7 +47,7 @@ def _is_run(folder: Path) -> bool:
     return len(marks) >= 2
 
 
-def _find_runs(root: Path, depth: int) -> Iterator[Path]:
+def find_runs(root: Path, depth: int) -> Iterator[Path]:
     """Yields run directories, level by level. It never enters a run or a dataset, which may have millions of files."""
     level = [root]
     seen = set()

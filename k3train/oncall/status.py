@@ -25,6 +25,7 @@ from k3train.monitoring.budget.sources import run_sources
 from k3train.monitoring.format import duration
 from k3train.monitoring.mlflow.url import mlflow_link
 from k3train.monitoring.primary_metric import POSTTRAINING_METRICS, primary_metric_key
+from k3train.monitoring.report.evaluations import newest_benchmarks
 from k3train.oncall.damaged_files import DamagedFiles
 from k3train.oncall.next_steps import advice_for_status
 from k3train.oncall.run_warnings import RECENT_EVENTS, describe_anomalies, recent_findings, upload_state
@@ -48,12 +49,12 @@ _RECENT_STEPS = 50
 _VALIDATION_BYTES = 1 << 24  # How far back a validation is looked for. That is about 25,000 steps.
 
 
-def status(run: RunDir, ask_slurm: AskSlurm | None = None, *, with_sources: bool = True) -> dict[str, Any]:
+def status(run: RunDir, ask_slurm: AskSlurm | None = None, *, brief: bool = False) -> dict[str, Any]:
     """Returns what ``k3 status --json`` prints.
 
     A file that cannot be read loses only the keys that need it, and is named under ``unreadable``. `ask_slurm` replaces
-    the call to Slurm, for a caller that already knows the job's state. ``sources`` needs the datasets' manifests,
-    and is left out unless `with_sources`.
+    the call to Slurm, for a caller that already knows the job's state. `brief` leaves out ``sources`` and ``benchmarks``,
+    which take many files.
     """
     damage = DamagedFiles(run)
     config = damage.config or last_known_config(run)
@@ -135,7 +136,8 @@ def status(run: RunDir, ask_slurm: AskSlurm | None = None, *, with_sources: bool
         or [],
         "unreadable": damage.notes,
     }
-    if with_sources:
+    if not brief:
+        now["benchmarks"] = damage.read("the scores", lambda: newest_benchmarks(run), {})
         now["sources"] = damage.read("the sources", lambda: run_sources(run, config, record.get("step", 0)), [])
     return now | {"next": advice_for_status(run, now)}
 

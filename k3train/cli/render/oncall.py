@@ -28,6 +28,7 @@ _MAX_FRAMES = 8
 _MAX_EARLIER_FAULTS = 4
 _MAX_RANK_RANGES = 6
 _MAX_SOURCES = 12
+_MAX_SCORES = 6
 _MAX_LINE_LENGTH = 2000
 # The commands that need write access to the run directory.
 _COMMANDS_THAT_WRITE = ("k3 resume", "k3 exclude", "k3 rollback", "k3 stop", "k3 sync", "k3 checkpoint release")
@@ -143,6 +144,12 @@ def _end(now: Answer) -> str | None:
     return f"{left} {conditions.get(now['state'], 'after it is resumed')}"
 
 
+def _benchmark_lines(benchmarks: Answer) -> list[str]:
+    rows = [(name, number(score["value"]), f"at step {score['step']}") for name, score in benchmarks.items()]
+    more = [f"and {len(rows) - _MAX_SCORES} more, which k3 report lists"] if len(rows) > _MAX_SCORES else []
+    return [*table(rows[:_MAX_SCORES], right=[1]), *more]
+
+
 def _source_lines(sources: Sequence[Answer]) -> list[str]:
     """Returns the table of sources. Of many, it has those that will be repeated the most."""
     if not sources:
@@ -176,6 +183,7 @@ def status_lines(now: Answer) -> list[str]:
         ("state", _state(now)),
         ("step", step),
         _metrics_field(now),
+        *_labelled("benchmarks", _benchmark_lines(now["benchmarks"])),
         ("speed", speed),
         ("expected end", _end(now)),
         ("still needs", now["gpu_hours_left"] and gpu_hours_text(now["gpu_hours_left"], now["cost_left"])),

@@ -11,6 +11,7 @@ from k3train.cli.render.table import table
 from k3train.monitoring.budget.text import UNKNOWN_NOTE, figure, has_unknowns, source_rows
 from k3train.monitoring.format import amount, one_line, precise_duration, primary_metric_text
 from k3train.monitoring.primary_metric import secondary_metric_phrases, validation_phrases
+from k3train.monitoring.report.evaluations import benchmark_rows, validation_rows
 from k3train.monitoring.report.incidents import Incident
 from k3train.monitoring.report.report import Report, budget_sentence, time_rows
 
@@ -31,6 +32,8 @@ def as_text(report: Report, width: int, *, unicode: bool) -> str:
     width = min(max(width, 60), 120)
     plot_width = width - MARGIN
     lines = [*_header(summary), "", *_time_table(summary, width, unicode), *_source_table(summary)]
+    lines += _titled_table("Validation", validation_rows(summary["validation"]))
+    lines += _titled_table("Benchmarks", benchmark_rows(summary["benchmarks"]))
     lines += _plot(report, report.primary_metric, report.primary_metric.capitalize(), plot_width, 8, unicode)
     for name, title in _SECONDARY_PLOTS.items():
         lines += _plot(report, name, title, plot_width, 4, unicode)
@@ -75,7 +78,11 @@ def _source_table(summary: dict[str, Any]) -> list[str]:
         return []
     rows = source_rows(summary["sources"])
     notes = [f"  {UNKNOWN_NOTE}"] if has_unknowns(rows) else []
-    return ["", "Data", *table(rows, right=range(1, len(rows[0])), indent="  "), *notes]
+    return [*_titled_table("Data", rows), *notes]
+
+
+def _titled_table(title: str, rows: list[list[str]]) -> list[str]:
+    return ["", title, *table(rows, right=range(1, len(rows[0])), indent="  ")] if rows else []
 
 
 def _incident_list(incidents: list[Incident], width: int) -> list[str]:

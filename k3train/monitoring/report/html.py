@@ -18,6 +18,7 @@ from k3train.monitoring.budget.text import UNKNOWN_NOTE, figure, has_unknowns, s
 from k3train.monitoring.format import amount, layout_text, number, one_line, precise_duration
 from k3train.monitoring.primary_metric import reward_text
 from k3train.monitoring.report import plots
+from k3train.monitoring.report.evaluations import benchmark_rows, validation_rows
 from k3train.monitoring.report.incidents import incident_label
 from k3train.monitoring.report.report import Report, budget_sentence, time_rows
 from k3train.monitoring.report.rollouts import sample_summary, transcript_turns
@@ -47,6 +48,10 @@ def as_html(report: Report) -> str:
         samples=nearest_samples(report.history.run, summary["step"]) if is_rl else None,
         curves=_data_url(plots.curves, report),
         timeline=_data_url(functools.partial(plots.timeline, legend=False), report),
+        validation=validation_rows(summary["validation"]),
+        validation_curves=_data_url(plots.validation, report),
+        benchmarks=benchmark_rows(summary["benchmarks"]),
+        benchmark_curves=_data_url(plots.benchmarks, report),
         expert_load=_data_url(plots.expert_load, report),
         attn_res=_data_url(plots.attn_res, report),
         max_rows=_MAX_TABLE_ROWS,

@@ -28,6 +28,9 @@ _ROUTINE_EVENTS = (
     events.Finished,
     events.UploadUnderWay,
     events.UploadsRecovered,
+    events.Evaluating,
+    events.BenchmarksStarted,
+    events.BenchmarksScored,
 )
 
 

@@ -1,4 +1,4 @@
-"""Draws the plots of the HTML report and of MLflow's artifacts. No text from a run's logs or data gets into them."""
+"""Draws the plots of the HTML report and of MLflow's artifacts. The only text from a run in them is names."""
 
 from __future__ import annotations
 
@@ -15,8 +15,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, PercentFormatter
 
+from k3train.monitoring.format import one_line
 from k3train.monitoring.goodput import CATEGORIES, TimeBreakdown
 from k3train.monitoring.report.report import Curve, Report
+from k3train.rundir.scores import score_history
 
 Plot = Callable[[Report], Figure | None]
 CATEGORY_COLORS = {
@@ -51,12 +53,16 @@ _STYLE = {
     "grid.color": "#eceef2",
     "legend.frameon": False,
     "svg.fonttype": "none",
+    "text.parse_math": False,
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _TEXT_COLOR),
 }
 _CURVE_POINTS = 500
 _PROGRESS_POINTS = 2000
 _MAX_NUMBERED_INCIDENTS = 40
 _MAX_TICKS = 12
+_MAX_DATASETS = 10
+_MAX_BENCHMARKS = 16
+_BENCHMARKS_IN_A_ROW = 4
 _BAND_WIDTH_PIXELS = 1000
 _BAND_HEIGHT_PIXELS = 36
 _TIME_UNITS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
@@ -196,8 +202,8 @@ def _draw_curve(axes: Axes, report: Report, name: str, curve: Curve) -> None:
         axes.update_datalim([(curve.steps[0], bottom)])
         axes.autoscale_view()
         axes.set_ylim(bottom=bottom)
-    if validation := report.curve(f"val_{name}", 60):
-        axes.plot(validation.steps, validation.mean, "o", color=_VALIDATION_COLOR, markersize=4, label="validation")
+    if held_out := report.curve(f"val_{name}", 60):
+        axes.plot(held_out.steps, held_out.mean, "o", color=_VALIDATION_COLOR, markersize=4, label="validation")
     axes.grid(axis="y")
 
 
@@ -212,6 +218,50 @@ def _draw_undone_and_domains(axes: Axes, report: Report) -> None:
         for key, style, suffix in (("reward", "--", ""), ("val_reward", "x", ", validation")):
             if curve := report.curve(f"{key}/{domain}", _CURVE_POINTS // 10):
                 axes.plot(curve.steps, curve.mean, style, color=color, linewidth=1, label=label + suffix)
+
+
+def validation(report: Report) -> Figure | None:
+    """Plots the validation loss and the bits per byte of the first few datasets, if any has more than one value."""
+    names = report.validated_datasets()[:_MAX_DATASETS]
+    if all(len(report.history.validations[f"val_loss/{name}"][0]) < 2 for name in names):
+        return None
+    figure = Figure((11, 2.8))
+    grid = figure.add_gridspec(1, 2, left=0.06, right=0.8, top=0.89, bottom=0.17, wspace=0.18)
+    panels = {"val_loss": "Validation loss", "val_bits_per_byte": "Bits per byte"}
+    lines = {}
+    for column, (key, title) in enumerate(panels.items()):
+        axes = figure.add_subplot(grid[column], title=title, xlabel="step")
+        for index, name in enumerate(names):
+            if curve := report.curve(f"{key}/{name}", _CURVE_POINTS // 5):
+                (lines[name],) = axes.plot(curve.steps, curve.mean, ".-", color=f"C{index}", linewidth=1.2)
+        axes.xaxis.set(major_locator=MaxNLocator(4, integer=True), major_formatter=EngFormatter(sep=""))
+        axes.grid(axis="y")
+        axes.set_visible(bool(axes.lines))
+    labels = [one_line(name, 28).lstrip("_") for name in lines]
+    figure.legend(list(lines.values()), labels, loc="center left", bbox_to_anchor=(0.81, 0.53))
+    return figure
+
+
+def benchmarks(report: Report) -> Figure | None:
+    """Plots the first few benchmark scores that have more than one step, with their standard errors."""
+    scored = [(name, by_step) for name, by_step in score_history(report.history.run).items() if len(by_step) > 1]
+    scored = scored[:_MAX_BENCHMARKS]
+    if not scored:
+        return None
+    rows = math.ceil(len(scored) / _BENCHMARKS_IN_A_ROW)
+    figure = Figure((11, 1.9 * rows))
+    margins = {"left": 0.06, "right": 0.985, "top": 1 - 0.16 / rows, "bottom": 0.16 / rows}
+    grid = figure.add_gridspec(rows, _BENCHMARKS_IN_A_ROW, hspace=0.5, wspace=0.3, **margins)
+    for index, (name, by_step) in enumerate(scored):
+        axes = figure.add_subplot(grid[index], title=one_line(name, 30))
+        values = np.array([score.value for score in by_step.values()], float)
+        errors = np.array([score.stderr or 0 for score in by_step.values()])
+        axes.fill_between(list(by_step), values - errors, values + errors, color=_VALIDATION_COLOR, alpha=0.2, lw=0)
+        axes.plot(list(by_step), values, ".-", color=_VALIDATION_COLOR, linewidth=1.2)
+        axes.xaxis.set(major_locator=MaxNLocator(4, integer=True), major_formatter=EngFormatter(sep=""))
+        axes.yaxis.set_major_locator(MaxNLocator(4))
+        axes.grid(axis="y")
+    return figure
 
 
 def expert_load(report: Report) -> Figure | None:

@@ -16,6 +16,7 @@ from k3train.monitoring.budget.text import gpu_hours_text
 from k3train.monitoring.goodput import CATEGORIES, LOST_TIME_CAUSES, TimeBreakdown
 from k3train.monitoring.history import RunHistory
 from k3train.monitoring.primary_metric import POSTTRAINING_METRICS, primary_metric_key
+from k3train.monitoring.report.evaluations import newest_benchmarks
 from k3train.monitoring.report.incidents import list_incidents
 from k3train.monitoring.state import RunState
 from k3train.rundir.model_stats import read_model_stats
@@ -67,7 +68,9 @@ class Report:
             "steps": self.config.train.steps,
             "headline": self.primary_metric,
             "loss": self._at_last_step("loss"),
-            **{name: self._newest_value(name) for name in POSTTRAINING_METRICS},
+            **{name: self._newest_value(name) for name in ("val_loss", "val_bits_per_byte", *POSTTRAINING_METRICS)},
+            "validation": self._validation(),
+            "benchmarks": newest_benchmarks(self.history.run),
             "tokens_per_second": float(np.median(speeds)) if len(speeds) else None,
             "began": breakdown.began,
             "ended": breakdown.ended,
@@ -94,6 +97,25 @@ class Report:
             ],
             "incidents": self.incidents,
         }
+
+    def validated_datasets(self) -> list[str]:
+        """Returns the names of the datasets that have a validation loss of their own."""
+        return [key.removeprefix("val_loss/") for key in self.history.validations if key.startswith("val_loss/")]
+
+    def _validation(self) -> dict[str, dict[str, Any]]:
+        """Returns each dataset's newest validation, by its name."""
+        found = {}
+        for name in self.validated_datasets():
+            steps, losses = self._points(self._kept_rows, f"val_loss/{name}")
+            bits_steps, bits = self._points(self._kept_rows, f"val_bits_per_byte/{name}")
+            if len(steps):
+                has_bits = len(bits) > 0 and bits_steps[-1] == steps[-1]
+                found[name] = {
+                    "step": int(steps[-1]),
+                    "loss": float(losses[-1]),
+                    "bits_per_byte": float(bits[-1]) if has_bits else None,
+                }
+        return found
 
     def _budget(self) -> dict[str, Any]:
         """Returns the GPU-hours that were used in all, in training and by each cause of loss, and their cost."""
@@ -137,16 +159,23 @@ class Report:
 
     def _newest_value(self, name: str) -> float | None:
         """Returns the newest value of a metric that some steps lack, rounded to the precision of its float32 column."""
-        curve = self.curve(name, len(self._kept_rows))
-        return float(f"{curve.mean[-1]:.7g}") if curve else None
+        _, values = self._points(self._kept_rows, name)
+        return float(f"{values[-1]:.7g}") if len(values) else None
+
+    def _points(self, rows: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the steps and the finite values of a metric in these ascending rows of the history."""
+        if name in self.history.columns:
+            values = self.history.columns[name][rows]
+        else:
+            own_rows, own_values = self.history.validations.get(name, ([], []))
+            is_among = np.searchsorted(rows, own_rows, "right") > np.searchsorted(rows, own_rows, "left")
+            rows = np.array(own_rows, np.int64)[is_among]
+            values = np.array(own_values, np.float64)[is_among]
+        is_finite = np.isfinite(values)
+        return self.history.columns["step"][rows[is_finite]], values[is_finite].astype(np.float64)
 
     def _downsample(self, rows: np.ndarray, name: str, points: int) -> Curve | None:
-        if name not in self.history.columns:
-            return None
-        values = self.history.columns[name][rows]
-        is_finite = np.isfinite(values)
-        values = values[is_finite].astype(np.float64)
-        steps = self.history.columns["step"][rows[is_finite]]
+        steps, values = self._points(rows, name)
         if not len(values):
             return None
         # Split the values into ranges of nearly equal size, and reduce each range to one point.
