@@ -293,7 +293,7 @@ class TimeBreakdown:
         ends = columns["time"][rows]
         seconds = np.nan_to_num(columns["seconds"][rows])
         span.steps = (int(step[0]), int(step[-1]))
-        usual, is_warmup = _usual_durations(seconds, columns["stage"][rows])
+        usual, is_warmup = _usual_durations(seconds, columns["stage"][rows], columns["global_batch"][rows])
         is_profiled = np.zeros(len(rows), bool)
         for profile in profiles:
             is_profiled |= (step >= profile.step) & (step <= profile.step + profile.steps)
@@ -379,19 +379,19 @@ def goodput_metrics(history: RunHistory, breakdown: TimeBreakdown, rows: np.ndar
     ]
 
 
-def _usual_durations(seconds: np.ndarray, phases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns, for each step, the median duration in its training phase, and whether it is that phase's first step.
+def _usual_durations(seconds: np.ndarray, phases: np.ndarray, batches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns, for each step, the median duration at its training phase and batch, and whether it begins a phase.
 
     The first step with new tensor shapes also opens connections, compiles kernels and allocates memory, so the median
-    leaves it out.
+    leaves it out. `batches` is NaN in a run without a batch ramp.
     """
-    firsts = np.flatnonzero(np.diff(phases, prepend=-1))
-    is_warmup = np.zeros(len(seconds), bool)
-    is_warmup[firsts] = True
+    is_warmup = np.diff(phases, prepend=-1) != 0
+    firsts = np.flatnonzero(is_warmup | (np.diff(np.nan_to_num(batches), prepend=-1) != 0))
     usual = seconds.copy()
     for first, stop in zip(firsts, [*firsts[1:], len(seconds)], strict=True):
-        if stop - first > 1:
-            usual[first:stop] = np.quantile(seconds[first + 1 : stop], 0.5, method="lower")
+        typical = seconds[first + int(is_warmup[first]) : stop]
+        if len(typical):
+            usual[first:stop] = np.quantile(typical, 0.5, method="lower")
     return usual, is_warmup
 
 

@@ -18,7 +18,9 @@ _BLOCK_BYTES = 1 << 18
 _BY_DATASET = ("val_loss/", "val_bits_per_byte")  # How the keys of `RunHistory.validations` begin.
 _INTEGER_COLUMNS = {"attempt": np.int32, "branch": np.int32, "stage": np.int32, "step": np.int64}
 _FLOAT64_COLUMNS = dict.fromkeys(("time", "seconds", "loss"), np.float64)
-_FLOAT32_COLUMNS = dict.fromkeys(("val_loss", "grad_norm", "lr", "tokens_per_second", "mfu", "expert_load"), np.float32)
+_FLOAT32_COLUMNS = dict.fromkeys(
+    ("val_loss", "grad_norm", "lr", "tokens_per_second", "mfu", "expert_load", "global_batch"), np.float32
+)
 _COLUMN_TYPES: dict[str, Any] = {**_INTEGER_COLUMNS, **_FLOAT64_COLUMNS, **_FLOAT32_COLUMNS}
 
 

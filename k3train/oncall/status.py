@@ -2,13 +2,14 @@
 
 Only the ends of the metrics log and the event log are read, so a long run answers as quickly as a short one.
 
-An attempt is one start of the run, and each restart begins another. A branch is the stretch between two rollbacks.
+An attempt is one start of the run, and each restart begins another. A course is the stretch between two rollbacks.
 """
 
 from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from dataclasses import asdict
 from itertools import islice, pairwise, takewhile
 from statistics import median
 from typing import Any
@@ -34,6 +35,7 @@ from k3train.rundir.bad_nodes import bad_nodes
 from k3train.rundir.events import Event, Faulted, NodeExcluded, Ready, Signalled
 from k3train.rundir.journal import Entry
 from k3train.rundir.lease import Attempt
+from k3train.rundir.parent import read_parent
 from k3train.rundir.rollbacks import RollbackHistory, current_metrics_record, pending_rollback
 from k3train.rundir.salvage import last_known_config
 from k3train.rundir.timing import read_timing
@@ -53,8 +55,8 @@ def status(run: RunDir, ask_slurm: AskSlurm | None = None, *, brief: bool = Fals
     """Returns what ``k3 status --json`` prints.
 
     A file that cannot be read loses only the keys that need it, and is named under ``unreadable``. `ask_slurm` replaces
-    the call to Slurm, for a caller that already knows the job's state. `brief` leaves out ``sources`` and ``benchmarks``,
-    which take many files.
+    the call to Slurm, for a caller that already knows the job's state. `brief` leaves out ``sources`` and
+    ``benchmarks``, which take many files.
     """
     damage = DamagedFiles(run)
     config = damage.config or last_known_config(run)
@@ -98,6 +100,7 @@ def status(run: RunDir, ask_slurm: AskSlurm | None = None, *, brief: bool = Fals
         "reason": reason,
         "step": record.get("step", 0),
         "steps": config.train.steps,
+        "parent": asdict(parent) if (parent := read_parent(run)) else None,
         "headline": primary_metric_key(config),
         "loss": record.get("loss"),
         # Validation does not run at every step, so its metrics may come from an earlier one.
@@ -161,7 +164,7 @@ def _recent_records(run: RunDir, rollbacks: RollbackHistory | None) -> list[Entr
     records = list(islice(run.metrics.backward(), _RECENT_STEPS))
     if rollbacks and records and records[0].get("branch", 0) < rollbacks.branch:
         return [current_metrics_record(run)]  # It has been rolled back, and has made no step since.
-    return records
+    return records or list(filter(None, [current_metrics_record(run)]))  # A new branch stands at its parent's step.
 
 
 def _state_and_reason(

@@ -120,7 +120,7 @@ def _slurm_job(now: Answer) -> str | None:
 
 def _primary_metric(now: Answer) -> str:
     """Formats the run's loss, or in RL its reward."""
-    if not now["step"]:
+    if not now["step"] or (now.get("parent") and now["step_age_seconds"] is None):
         return ""
     return reward_text(now["reward"]) if now["headline"] == "reward" else number(now[now["headline"]])
 
@@ -180,6 +180,7 @@ def status_lines(now: Answer) -> list[str]:
     waiting = f"{len(backlog)} waiting: step {some(map(str, backlog))}" if backlog else "none waiting"
     rows = [
         ("run", f"{now['name']} ({shell_path(now['dir'])})"),
+        ("parent", now["parent"] and f"{shell_path(now['parent']['dir'])}, at step {now['parent']['step']}"),
         ("state", _state(now)),
         ("step", step),
         _metrics_field(now),
@@ -195,7 +196,7 @@ def status_lines(now: Answer) -> list[str]:
         ("bad nodes", some(now["bad_nodes"], 8)),
         ("attempt", now["host"] and f"{now['attempt']} on {now['host']}"),
         ("Slurm job", _slurm_job(now)),
-        ("MLflow", now["mlflow_url"] or (f"k3 ui {shell_path(now['dir'])}" if now["step"] else None)),
+        ("MLflow", now["mlflow_url"] or (f"k3 ui {shell_path(now['dir'])}" if now["step_age_seconds"] else None)),
         *_warning_fields(now),
     ]
     return _field_lines(rows) + _advice_lines(now)

@@ -9,11 +9,11 @@ from typing import Any
 from k3train.cli.render.braille import MARGIN, plot_lines, step_axis
 from k3train.cli.render.table import table
 from k3train.monitoring.budget.text import UNKNOWN_NOTE, figure, has_unknowns, source_rows
-from k3train.monitoring.format import amount, one_line, precise_duration, primary_metric_text
+from k3train.monitoring.format import amount, number, one_line, precise_duration, primary_metric_text
 from k3train.monitoring.primary_metric import secondary_metric_phrases, validation_phrases
 from k3train.monitoring.report.evaluations import benchmark_rows, validation_rows
 from k3train.monitoring.report.incidents import Incident
-from k3train.monitoring.report.report import Report, budget_sentence, time_rows
+from k3train.monitoring.report.report import Report, budget_sentence, parent_sentence, time_rows
 
 _BAR_WIDTH = 10
 _MAX_INCIDENTS = 20
@@ -31,7 +31,8 @@ def as_text(report: Report, width: int, *, unicode: bool) -> str:
     summary = report.summary()
     width = min(max(width, 60), 120)
     plot_width = width - MARGIN
-    lines = [*_header(summary), "", *_time_table(summary, width, unicode), *_source_table(summary)]
+    lines = [*_header(summary), *textwrap.wrap(parent_sentence(summary) or "", width, break_on_hyphens=False)]
+    lines += ["", *_time_table(summary, width, unicode), *_source_table(summary)]
     lines += _titled_table("Validation", validation_rows(summary["validation"]))
     lines += _titled_table("Benchmarks", benchmark_rows(summary["benchmarks"]))
     lines += _plot(report, report.primary_metric, report.primary_metric.capitalize(), plot_width, 8, unicode)
@@ -47,6 +48,8 @@ def _header(summary: dict[str, Any]) -> list[str]:
     if summary["step"]:
         progress.append(primary_metric_text(summary, summary["headline"]))
     progress += [*secondary_metric_phrases(summary), *validation_phrases(summary)]
+    if summary["val_loss"] is not None:
+        progress.append(f"validation loss {number(summary['val_loss'])}")
     if summary["tokens_per_second"]:
         progress.append(f"{amount(summary['tokens_per_second'])} tokens/s")
     return [f"{one_line(summary['name'])}: {summary['state']}{reason}", ", ".join(progress)]

@@ -20,7 +20,7 @@ from k3train.monitoring.primary_metric import reward_text
 from k3train.monitoring.report import plots
 from k3train.monitoring.report.evaluations import benchmark_rows, validation_rows
 from k3train.monitoring.report.incidents import incident_label
-from k3train.monitoring.report.report import Report, budget_sentence, time_rows
+from k3train.monitoring.report.report import Report, budget_sentence, parent_sentence, time_rows
 from k3train.monitoring.report.rollouts import sample_summary, transcript_turns
 from k3train.rundir.samples import Samples, nearest_samples
 
@@ -41,6 +41,7 @@ def as_html(report: Report) -> str:
         layout=layout_text(report.config),
         tiles=_tiles(summary, is_rl=is_rl),
         time_rows=time_rows(summary),
+        parent=parent_sentence(summary),
         budget=budget_sentence(summary),
         sources=sources,
         sources_note=UNKNOWN_NOTE if has_unknowns(sources) else None,

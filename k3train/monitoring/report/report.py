@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from k3train.errors import K3Error
 from k3train.monitoring.budget.sources import run_sources
 from k3train.monitoring.budget.text import gpu_hours_text
+from k3train.monitoring.format import one_line
 from k3train.monitoring.goodput import CATEGORIES, LOST_TIME_CAUSES, TimeBreakdown
 from k3train.monitoring.history import RunHistory
 from k3train.monitoring.primary_metric import POSTTRAINING_METRICS, primary_metric_key
@@ -20,6 +21,7 @@ from k3train.monitoring.report.evaluations import newest_benchmarks
 from k3train.monitoring.report.incidents import list_incidents
 from k3train.monitoring.state import RunState
 from k3train.rundir.model_stats import read_model_stats
+from k3train.rundir.parent import read_parent
 from k3train.rundir.salvage import last_known_config
 from k3train.storage.records import UNREADABLE
 
@@ -49,6 +51,7 @@ class Report:
         self.breakdown = TimeBreakdown(history, state, self.config.train.steps)
         self.incidents = list_incidents(history, self.breakdown)
         self.primary_metric = primary_metric_key(self.config)
+        self._parent = read_parent(history.run)
         self.model_stats = read_model_stats(history.run)
         # The rows of the history that count: the first run of each step that no rollback has undone.
         self._kept_rows = np.flatnonzero(~self.breakdown.rerun & ~self.breakdown.undone)
@@ -66,6 +69,7 @@ class Report:
             "reason": self.state.reason,
             "step": int(self._at_last_step("step") or 0),
             "steps": self.config.train.steps,
+            "parent": asdict(self._parent) if self._parent else None,
             "headline": self.primary_metric,
             "loss": self._at_last_step("loss"),
             **{name: self._newest_value(name) for name in ("val_loss", "val_bits_per_byte", *POSTTRAINING_METRICS)},
@@ -147,7 +151,7 @@ class Report:
         return self._downsample(self._kept_rows, name, points)
 
     def undone_curves(self, points: int) -> list[Curve]:
-        """Returns the primary metric over the steps that rollbacks undid, as one curve for each branch."""
+        """Returns the primary metric over the steps that rollbacks undid, as one curve for each course."""
         rows = np.flatnonzero(self.breakdown.undone & ~self.breakdown.rerun)
         branches = self.history.columns["branch"][rows]
         curves = [self._downsample(rows[branches == n], self.primary_metric, points) for n in np.unique(branches)]
@@ -202,6 +206,16 @@ class TimeRow:
     def bar_length(self) -> float:
         """The share, clipped to between 0 and 1."""
         return min(max(self.share or 0, 0), 1)
+
+
+def parent_sentence(summary: dict[str, Any]) -> str | None:
+    """Says which run a branch began from, and what it changed."""
+    parent = summary["parent"]
+    if parent is None:
+        return None
+    changes = f", with {parent['changes']}" if parent["changes"] else ""
+    origin = one_line(f"A branch of {parent['name']} ({parent['dir']}) at step {parent['step']}{changes}")
+    return f"{origin}. The times and GPU-hours are its own, and the tokens and epochs include its parent's."
 
 
 def budget_sentence(summary: dict[str, Any]) -> str:
