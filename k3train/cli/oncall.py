@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from k3train.cli.common import Json, RunPath, print_json, say, shell_path, warn
+from k3train.cli.options import Price
 from k3train.errors import InputError
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -28,13 +29,20 @@ def _print_answer(answer: Any, render: Callable[[Any], Iterable[str]], json: boo
         say(text_of(render(answer)))
 
 
+def _at_price(now: dict[str, Any], price: float | None) -> dict[str, Any]:
+    """Returns a status with its cost at `price`, if there is one."""
+    gpu_hours = now["gpu_hours_left"]
+    return now if price is None or gpu_hours is None else now | {"cost_left": price * gpu_hours}
+
+
 def status(
     run: RunPath,
     json: Json = False,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Go on until the run ends.")] = False,
     interval: Annotated[float, typer.Option(min=0.1, help="Seconds between the updates of --watch.")] = 5,
+    price: Price = None,
 ) -> None:
-    """Show whether a run is advancing, and how far it is."""
+    """Show whether a run is advancing, how far it is, and when it will end."""
     import k3train.oncall.status
     from k3train.cli.render.oncall import status_lines
     from k3train.oncall.control import watch_status
@@ -42,10 +50,11 @@ def status(
 
     folder = find_run(run)
     if not watch:
-        _print_answer(k3train.oncall.status.status(folder), status_lines, json)
+        _print_answer(_at_price(k3train.oncall.status.status(folder), price), status_lines, json)
         return
     with suppress(KeyboardInterrupt):
-        for now in watch_status(folder, interval, warn):
+        for update in watch_status(folder, interval, warn):
+            now = _at_price(update, price)
             if json:
                 print(json_module.dumps(now), flush=True)
             else:

@@ -8,11 +8,12 @@ from __future__ import annotations
 import gc
 import math
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from k3train.cli.common import Json, Overrides, inform, print_json, say
+from k3train.cli.options import Price, positive_option
 from k3train.errors import EXIT_FAILED, InputError
 
 if TYPE_CHECKING:
@@ -20,17 +21,6 @@ if TYPE_CHECKING:
 
 # A search keeps millions of small objects. At Python's default, looking for garbage among them takes a fifth of it.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
-
-
-def _positive_option(help: str) -> Any:
-    """Returns an option that takes a finite number above 0."""
-
-    def check(value: float | None) -> float | None:
-        if value is not None and not 1e-9 < value < 1e15:
-            raise typer.BadParameter("it must be a number above 0")
-        return value
-
-    return typer.Option(help=help, callback=check, show_default=False)
 
 
 Gpu = Annotated[
@@ -55,26 +45,24 @@ def plan(
             help="Run the config's own layout on fake tensors, and compare. If it cannot run on these GPUs, the best.",
         ),
     ] = False,
-    gpu_memory: Annotated[float | None, _positive_option("A GPU's memory in GiB.")] = None,
-    tflops: Annotated[float | None, _positive_option("Its dense bfloat16 peak.")] = None,
-    memory_bandwidth: Annotated[float | None, _positive_option("Of its memory, in GB/s.")] = None,
-    nvlink_bandwidth: Annotated[float | None, _positive_option("GB/s for each GPU, one way.")] = None,
-    network_bandwidth: Annotated[float | None, _positive_option("The same between nodes. Default 50.")] = None,
-    host_bandwidth: Annotated[float | None, _positive_option("The same to the host.")] = None,
+    gpu_memory: Annotated[float | None, positive_option("A GPU's memory in GiB.")] = None,
+    tflops: Annotated[float | None, positive_option("Its dense bfloat16 peak.")] = None,
+    memory_bandwidth: Annotated[float | None, positive_option("Of its memory, in GB/s.")] = None,
+    nvlink_bandwidth: Annotated[float | None, positive_option("GB/s for each GPU, one way.")] = None,
+    network_bandwidth: Annotated[float | None, positive_option("The same between nodes. Default 50.")] = None,
+    host_bandwidth: Annotated[float | None, positive_option("The same to the host.")] = None,
     gpus_per_node: Annotated[
         int | None, typer.Option(min=1, max=1024, help="By default, the kind's usual number.")
     ] = None,
     nvlink_gpus: Annotated[int | None, typer.Option(min=1, max=4096, help="The GPUs of an NVLink domain.")] = None,
-    host_memory: Annotated[float | None, _positive_option("A node's memory in GiB.")] = None,
+    host_memory: Annotated[float | None, positive_option("A node's memory in GiB.")] = None,
     storage_bandwidth: Annotated[
-        float | None, _positive_option("Of the shared file system, in GB/s. Default 100.")
+        float | None, positive_option("Of the shared file system, in GB/s. Default 100.")
     ] = None,
-    mtbf_hours: Annotated[float | None, _positive_option("Between faults, for one GPU. Default 50000.")] = None,
-    restart_seconds: Annotated[float | None, _positive_option("From a fault to the next step. Default 600.")] = None,
+    mtbf_hours: Annotated[float | None, positive_option("Between faults, for one GPU. Default 50000.")] = None,
+    restart_seconds: Annotated[float | None, positive_option("From a fault to the next step. Default 600.")] = None,
     media_share: Annotated[float, typer.Option(min=0, max=1, help="The share of tokens that come from images.")] = 0.25,
-    price: Annotated[
-        float | None, _positive_option("Of a GPU-hour, in any currency. By default, budget.price.")
-    ] = None,
+    price: Price = None,
     from_step: Annotated[
         int | None, typer.Option(min=0, help="Count the days and tokens of the steps after this one.")
     ] = None,

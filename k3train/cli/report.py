@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from k3train.cli.common import Json, RunPath, print_json, say, shell_path, warn
+from k3train.cli.options import Price
 from k3train.errors import InputError
 
 Uri = Annotated[str | None, typer.Option(help="Another MLflow than the run's own, such as sqlite:///mine.db.")]
@@ -19,8 +20,9 @@ def report(
     run: RunPath,
     json: Json = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as one HTML file.")] = None,
+    price: Price = None,
 ) -> None:
-    """Show where a run's time went, its incidents and its curves."""
+    """Show where a run's time and GPU-hours went, its data, its incidents and its curves."""
     from k3train.cli.render.report import as_text
     from k3train.monitoring.history import RunHistory
     from k3train.monitoring.report.report import Report
@@ -31,10 +33,10 @@ def report(
     folder = find_run(run)
     if html:
         _check_html_path(html, folder.path)
-    now = status(folder)
+    now = status(folder, brief=True)
     for note in now["unreadable"]:
         warn(note)
-    run_report = Report(RunHistory(folder).update(), RunState(now["state"], now["reason"]))
+    run_report = Report(RunHistory(folder).update(), RunState(now["state"], now["reason"]), price)
     if html:
         from k3train.monitoring.report.html import as_html
 

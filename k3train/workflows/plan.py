@@ -13,7 +13,6 @@ from typing import Any
 
 from k3train.checkpoint.store.tiers import newest_step
 from k3train.config import Config
-from k3train.config.data import NO_DATA
 from k3train.config.flops import IMAGE_TOKENS, images_per_sequence
 from k3train.config.parallel_checks import fit_to_ranks, world_size
 from k3train.config.yaml_reader import parse_override
@@ -25,7 +24,7 @@ from k3train.planner.plan import Planner
 from k3train.planner.trace.step_time import StepTime
 from k3train.rundir import RunDir
 from k3train.workflows.config_source import load_config_or_run, names_a_run
-from k3train.workflows.plan_schedule import NO_SOURCE, whole_run
+from k3train.workflows.plan_schedule import whole_run
 
 _DRAFT_TRAIN_MODULE = "k3train.posttrain.draft.train_module:DraftTrainModule"
 
@@ -62,7 +61,7 @@ class PlanJob:
             self.config = self.config.replace(budget={"price": price})
         run = RunDir(self.config.run.dir)
         self._run = run if (names_a_run(name) or self.config.run.next_stage) and run.exists() else None
-        self._from_step = self._first_counted_after(from_step, is_next_stage=not names_a_run(name))
+        self._from_step = self._counted_after(from_step, self._run if not names_a_run(name) else None)
         self.hardware = _choose_hardware(self.config, gpu, hardware)
         self._gpus = gpus or self._gpus_asked_for()
         self._media_share = media_share
@@ -116,11 +115,11 @@ class PlanJob:
         peak = max(stage["peak_bytes"] for stage in measured["stages"])
         return {"layout": layout, "peak_memory_gib": peak / GIB, "fits": peak <= self.hardware.usable_bytes} | measured
 
-    def _first_counted_after(self, from_step: int | None, *, is_next_stage: bool) -> int:
-        """Returns the step after which the budget counts."""
+    def _counted_after(self, from_step: int | None, earlier_stage: RunDir | None) -> int:
+        """Returns the step after which the budget counts. `earlier_stage` is the run that a next stage goes on from."""
         steps = self.config.train.steps
         if from_step is None:
-            reached = newest_step(self._run) if self._run and is_next_stage else None
+            reached = newest_step(earlier_stage) if earlier_stage else None
             return reached if reached and reached < steps else 0
         if from_step >= steps:
             raise InputError(f"--from-step {from_step} leaves no step to count: the run ends at step {steps}")
@@ -158,12 +157,7 @@ def _fixed_keys(overrides: list[str]) -> frozenset[str]:
 
 
 def _load_config(name: str, overrides: list[str]) -> Config:
-    try:
-        config = load_config_or_run(name, overrides)
-    except InputError as error:
-        if NO_DATA not in str(error):
-            raise
-        config = load_config_or_run(name, [*overrides, f"data.sources=[{NO_SOURCE}]"])
+    config = load_config_or_run(name, overrides, needs_data=False)
     # As in k3 submit, asking for GPUs overrules a recipe's train.device=cpu.
     asks_for_gpus = config.slurm.gres_gpus or config.slurm.gpus_per_node
     if asks_for_gpus and not names_a_run(name) and not config.was_typed("train.device"):

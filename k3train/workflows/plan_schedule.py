@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from k3train.checkpoint.store.tiers import newest_run_state
@@ -14,7 +13,6 @@ from k3train.optim.lr_schedule import schedules_of
 from k3train.rundir import RunDir
 
 Values = dict[str, Any]
-NO_SOURCE = "/no-data"  # Stands for the data of a config that names none.
 _RATE_POINTS = 240
 
 
@@ -29,9 +27,6 @@ def whole_run(config: Config, run: RunDir | None, from_step: int) -> Values:
         usage = usage_of_run(run, config, remote=True) if run else DataUsage(config, None, remote=True)
         phases = usage.phases()
         sources = [_counted_after(source) for source in usage.sources(from_step)]
-    unnamed = {source["name"] for source in sources if source["path"] == NO_SOURCE}
-    for phase in phases:
-        phase["mixture"] = {name: share for name, share in phase["mixture"].items() if name not in unnamed}
     tokens = sum(
         max(phase["last_step"] - max(phase["first_step"] - 1, from_step), 0) * phase["global_batch"] * phase["seq_len"]
         for phase in phases
@@ -42,7 +37,7 @@ def whole_run(config: Config, run: RunDir | None, from_step: int) -> Values:
         "tokens": None if config.rl.tasks else tokens,
         "price": config.budget.price,
         "next_stage": config.run.next_stage,
-        "sources": [source for source in sources if source["name"] not in unnamed],
+        "sources": sources,
         "schedule": {"lr": _rates(config, newest_run_state(run) if run else None), "phases": phases},
     }
 
@@ -58,31 +53,24 @@ def _counted_after(source: Values) -> Values:
 
 
 def _rates(config: Config, saved: Values | None) -> list[Values]:
-    """Returns the rate at evenly spaced steps, and where it peaks. `saved` is the state of the run's checkpoint."""
+    """Returns the rate at evenly spaced steps, and at its corners. `saved` is the state of the run's checkpoint."""
     first = 1
     last = config.train.steps
     schedules = [ResumableSchedule(schedule) for schedule in schedules_of(config)]
     corners = {step for each in schedules for step in (each.schedule.start, each.schedule.start + 1, each.top_step)}
-    rate: Callable[[int], float] = _rate_by(schedules)
-    if saved and saved["step"] < last:
+    corners |= {step for each in schedules for step in (each.schedule.decay.start - 1, each.schedule.decay.stop - 1)}
+    by_first_step = {each.schedule.start + 1: each for each in schedules}
+    if saved:
         earlier = ResumableSchedule.of_checkpoint(saved)
         resumed = resumed_schedule(earlier, saved["config"]["optim"].get("rewarm_steps"), config, saved["step"])
-        rate = _switched(saved["step"], earlier.rate, _rate_by([resumed, *_after(schedules, resumed)]))
+        later = {step: each for step, each in by_first_step.items() if step > saved["step"] + 1}
+        by_first_step = {1: earlier, saved["step"] + 1: resumed} | later
         # A checkpoint does not say what the rate was before its detour began.
         first = earlier.detour.step if earlier.detour else earlier.schedule.start + 1
         corners |= {earlier.top_step, saved["step"], saved["step"] + 1, resumed.top_step}
+
+    def rate(step: int) -> float:
+        return by_first_step[max(start for start in by_first_step if start <= step)].rate(step)
+
     spaced = {first + round((last - first) * index / _RATE_POINTS) for index in range(_RATE_POINTS + 1)}
     return [{"step": step, "lr": rate(step)} for step in sorted(spaced | corners) if first <= step <= last]
-
-
-def _rate_by(schedules: list[ResumableSchedule]) -> Callable[[int], float]:
-    """Returns the rate of a step, by the last of `schedules` that has begun."""
-    return lambda step: [each for each in schedules if each.schedule.start < step][-1].rate(step)
-
-
-def _after(schedules: list[ResumableSchedule], current: ResumableSchedule) -> list[ResumableSchedule]:
-    return [each for each in schedules if each.schedule.start > current.schedule.start]
-
-
-def _switched(last_step: int, before: Callable[[int], float], after: Callable[[int], float]) -> Callable[[int], float]:
-    return lambda step: before(step) if step <= last_step else after(step)

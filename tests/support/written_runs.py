@@ -8,6 +8,8 @@ import time
 from dataclasses import asdict
 
 from k3train import load_config
+from k3train.config.loader import with_overrides
+from k3train.config.parallel_checks import world_size
 from k3train.config.serialize import as_dict
 from k3train.rundir import RunDir
 from k3train.rundir.journal import Journal
@@ -42,6 +44,11 @@ class FakeRun:
         self.branch = 0
         self._job = None
 
+    def change(self, *overrides):
+        self.config = with_overrides(self.config, overrides)
+        self.run.save_config(self.config)
+        return self
+
     def event(self, kind, after=0, **details):
         self.now += after
         entry = {"time": self.now, "attempt": self.attempt, "kind": kind, **_DEFAULT_FIELDS.get(kind, {}), **details}
@@ -58,7 +65,7 @@ class FakeRun:
     def start(self, after=0, ready=10, job=None):
         self.attempt += 1
         self._job = job
-        self.event("start", after, host="node1", job=job, ranks=1)
+        self.event("start", after, host="node1", job=job, ranks=world_size(self.config))
         self._started = self.now
         locate(attempt_folder(self.run, self.attempt) / "config.json").write_json(as_dict(self.config))
         self.lease("running")

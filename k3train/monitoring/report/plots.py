@@ -42,7 +42,7 @@ _VALIDATION_COLOR = "#e8833a"
 _TEXT_COLOR = "#475063"
 _AXIS_COLOR = "#c9ced8"
 _DOMAIN_COLORS = ("#2f9e6e", "#9b6bd3", "#8c2a25", "#5cc3d1", "#b08968", "#44403c")
-_STYLE = {
+STYLE = {
     "font.size": 9,
     "axes.titlesize": 10,
     "axes.titleweight": "bold",
@@ -82,7 +82,7 @@ _SECONDARY_CURVES = {
 
 def render(plot: Plot, report: Report, file_format: Literal["svg", "png"]) -> bytes | None:
     """Draws a plot and returns its file's content, or None if the run has no data for it."""
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         figure = plot(report)
         if figure is None:
             return None

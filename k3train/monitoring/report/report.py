@@ -42,10 +42,14 @@ class Curve:
 
 
 class Report:
-    """The data of a run's report. The modules `html` and `plots` render it, and the command line's as text."""
+    """The data of a run's report. The modules `html` and `plots` render it, and the command line's as text.
 
-    def __init__(self, history: RunHistory, state: RunState) -> None:
-        self.config = last_known_config(history.run)
+    `price` replaces the run's ``budget.price``.
+    """
+
+    def __init__(self, history: RunHistory, state: RunState, price: float | None = None) -> None:
+        config = last_known_config(history.run)
+        self.config = config.replace(budget={"price": price}) if price else config
         self.state = state
         self.history = history
         self.breakdown = TimeBreakdown(history, state, self.config.train.steps)
@@ -139,7 +143,7 @@ class Report:
 
     @functools.cached_property
     def _sources(self) -> list[dict[str, Any]]:
-        with suppress(K3Error, *UNREADABLE):  # ``k3 status`` names the damaged file.
+        with suppress(K3Error, *UNREADABLE):  # The rest of the report needs no checkpoint.
             return run_sources(self.history.run, self.config, int(self._at_last_step("step") or 0))
         return []
 
