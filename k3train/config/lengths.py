@@ -61,8 +61,6 @@ def resolve_lengths(config: Config, sources: Sequence[Source], start: Start) -> 
     changes_schedule = any(_SCHEDULE_KEY.fullmatch(key) for source in new for key in source.settings)
     needs_state = derived_steps(config) or config.train.batch_ramp_start or any(s.given(DECAY_KEYS) for s in new)
     state = start.find_state(config.run.dir) if needs_state or start.is_branch else None
-    if start.is_saved and not (changes_schedule or start.is_branch or _has_other_tokens(config, state)):
-        return config
 
     end = _end_of(config, sources, new)
     if state and start.is_saved and _anneals_now(config, new, state, is_branch=start.is_branch):
@@ -70,6 +68,8 @@ def resolve_lengths(config: Config, sources: Sequence[Source], start: Start) -> 
         end = "decay"
     if state and start.is_branch:
         config = _with_overrides_in_phase(config, new, state["step"] + 1)
+    if start.is_saved and not (changes_schedule or _has_other_tokens(config, state)):
+        return config
     if end != "tokens":
         config = config.replace(train={"tokens": None})
     is_new = state is None and not start.is_saved

@@ -26,8 +26,11 @@ def _decay_warnings(config: Config) -> list[str]:
         return [f"the run ends at step {last_step}, before its decay does, which takes steps {decay[0]} to {decay[-1]}"]
     if optim.decay_steps and len(decay) < optim.decay_steps:
         return [f"the decay is cut from {optim.decay_steps} steps to the {len(decay)} that follow the warm-up"]
-    if decay[-1] < last_step and not schedule.floor:
-        return [f"the learning rate is 0 after step {decay[-1]}, so nothing is learnt from there to step {last_step}"]
+    if decay[-1] < last_step and (not schedule.floor or config.was_typed("optim.rewarm_steps")):
+        return [
+            f"the learning rate stays at its floor of {schedule.floor:.3g} from step {decay[-1]} to {last_step}. "
+            "optim.decay_start_step=null moves the decay to the run's end"
+        ]
     return []
 
 

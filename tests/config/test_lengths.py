@@ -132,6 +132,9 @@ def test_a_length_in_tokens_outlasts_changes_of_the_batch(length):
     second = state_at(doubled, 15, first)
     assert resumed(second) == doubled == resumed(second, "train.global_batch=20")
     assert resumed(second, "train.global_batch=5").train.steps == 55
+    # After a rollback to before the change, a branch still repeats the run.
+    rolled_back = state_at(doubled, 5)
+    assert branched(rolled_back) == doubled
     # A live change is checked at one checkpoint, and takes effect at a later one.
     assert recounted(doubled, state_at(from_dict(first["config"]), 20)).train.steps == 30
 
@@ -168,6 +171,8 @@ def test_warnings_of_a_decay_or_a_ramp_that_does_not_fit():
     state = state_at(tiny(), 20)
     assert "Add optim.min_lr_ratio=0" in schedule_warnings(branched(state, "optim.decay_steps=5"), state)[0]
     assert "before its decay does" in schedule_warnings(tiny("optim.decay_start_step=30"), None)[0]
+    longer = tiny("optim.decay_start_step=3", "optim.decay_steps=2", "optim.min_lr_ratio=0", "train.steps=9")
+    assert "floor of 0 from step 5 to 9" in schedule_warnings(longer, None)[0]
     assert "cut from 99 steps" in schedule_warnings(tiny("optim.decay_steps=99"), None)[0]
     assert "never reaches" in schedule_warnings(tiny("train.batch_ramp_start=2", "train.batch_ramp_steps=99"), None)[0]
 

@@ -37,7 +37,7 @@ _DECISIVE_SETTINGS = (
 )
 _HARMLESS_SETTINGS = (
     *("data.cache_mb", "data.validation"),
-    *("train.eval_", "train.peak_", "train.steps", "parallel.timeout_"),
+    *("train.eval_", "train.peak_", "train.steps", "train.tokens", "parallel.timeout_"),
 )
 # Steps are compared only if these metrics are equal. A dataset may have been prepared again, and a change of
 # train.steps may or may not have moved the learning rate.
