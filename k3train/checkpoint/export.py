@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from k3train.checkpoint.reader import CheckpointReader
 from k3train.checkpoint.serving_files import ServingFiles
+from k3train.checkpoint.store.export_record import ExportRecord
 from k3train.checkpoint.store.pretrained import model_of
 from k3train.checkpoint.store.tiers import UNFINISHED_EXPORT, Checkpoint
 from k3train.config.loader import from_dict
@@ -18,11 +18,8 @@ from k3train.errors import InputError, some
 from k3train.model.hf.writer import HFLayout
 from k3train.model.shard import TensorShard
 from k3train.storage import StoragePath
-from k3train.storage.records import RecordFormat
 
 MODEL_PREFIX = "model/"  # What the names of the model's tensors begin with in a checkpoint.
-RECORD_FILE = "k3train_export.json"
-_RECORD_FORMAT = RecordFormat(version=1, name="k3train-export")
 
 
 class Export:
@@ -35,14 +32,15 @@ class Export:
     def __init__(self, checkpoint: Checkpoint, *, packed: bool) -> None:
         self._reader = CheckpointReader(checkpoint)
         state = self._reader.state
-        self._config = from_dict(state["config"])
+        config = from_dict(state["config"])
         # How many tokens the draft model was tuned to propose, or 0 if there is none.
-        unroll = self._config.draft_tokens_at(checkpoint.step)
+        unroll = config.draft_tokens_at(checkpoint.step)
         model = model_of(state) if unroll else model_of(state).without_mtp
         self._serving = ServingFiles(model, TokenizerInfo.from_json(state["tokenizer"]), checkpoint.model_files)
         self.warnings = self._serving.warnings
-        dtype = getattr(torch, self._config.train.dtype)
+        dtype = getattr(torch, config.train.dtype)
         self.layout = HFLayout(self._serving.model, dtype, packed=packed, unroll=unroll)
+        self.record = ExportRecord.of(checkpoint, state, config, "mxfp4" if packed else config.train.dtype)
 
     def write(self, out: StoragePath, progress: Callable[[int], None] = lambda _: None) -> None:
         """Writes the folder `out`, which must be new, empty, or an unfinished export."""
@@ -53,25 +51,9 @@ class Export:
         marker.write_bytes(b"")
         for name, data in self._serving.files.items():
             (out / name).write_bytes(data)
-        _RECORD_FORMAT.write(out / RECORD_FILE, self._provenance())
+        self.record.write(out)
         self.layout.write(out, self._read_rows, progress, origin=self._serving.first_config)
         marker.remove()
-
-    def _provenance(self) -> dict[str, Any]:
-        """Returns which run, step and code made the weights. What the checkpoint does not know is null."""
-        state = self._reader.state
-        made_by = state.get("made_by", {})
-        return {
-            "run": self._config.run.name,
-            "run_dir": self._config.run.dir,
-            "run_id": made_by.get("run_id"),
-            "step": state["step"],
-            "tokens_seen": state["tokens_seen"],
-            "commit": made_by.get("commit"),
-            "code": made_by.get("code"),
-            "pretrained": self._config.model.pretrained,
-            "weights": "mxfp4" if self.layout.packed else self._config.train.dtype,
-        }
 
     def _read_rows(self, name: str, rows: slice) -> Tensor:
         """Reads some rows of a model tensor, in float32."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import shlex
 import time
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -10,9 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from k3train.cli.common import Json, Step, byte_progress, group, inform, print_json, say, warn
-from k3train.errors import EXIT_FAILED
+from k3train.cli.report import Uri
+from k3train.errors import EXIT_FAILED, InputError, K3Error
 
-app = group("List, verify, pin, release, prune and export checkpoints.")
+app = group("List, verify, pin, release, prune, export and register checkpoints.")
 
 
 class Format(enum.StrEnum):
@@ -143,14 +145,52 @@ def export(
         Format, typer.Option(help="The training precision, or the release's MXFP4 experts.")
     ] = Format.plain,
     step: Step = None,
+    register: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Also enter it in MLflow's model registry, under this name.")
+    ] = None,
+    uri: Uri = None,
 ) -> None:
     """Write a checkpoint in the Hugging Face format of the released model."""
     from k3train.monitoring.format import amount
     from k3train.storage import locate
     from k3train.workflows.checkpoints import prepare_export
+    from k3train.workflows.register import Registration
 
+    if uri and register is None:
+        raise InputError("--uri says where to register the export, so it needs --register NAME")
     chosen_step, job = prepare_export(run, step, warn, mxfp4=format == Format.mxfp4)
+    registration = None if register is None else Registration(job.record, register, uri, run)
     with byte_progress("exporting", job.layout.total_bytes) as progress:
         job.write(locate(out), progress)
     size = amount(job.layout.total_bytes, "B")
     say(f"exported step {chosen_step} to {out}: {size} in {len(job.layout.files)} files")
+    if registration and register:
+        try:
+            _say_registered(registration.enter(out))
+        except K3Error as error:
+            again = shlex.join(["k3", "checkpoint", "register", out, "--name", register])
+            raise K3Error(f"{str(error).rstrip('.')}. The export is whole. To register it later: {again}") from None
+
+
+@app.command("register")
+def register_(
+    export: Annotated[str, typer.Argument(metavar="EXPORT", help="A folder that k3 checkpoint export has written.")],
+    name: Annotated[str, typer.Option(help="The registered model, of which it becomes a version.")],
+    uri: Uri = None,
+    json: Json = False,
+) -> None:
+    """Enter an export in MLflow's model registry, by reference, with its run, step, datasets and commit."""
+    from k3train.checkpoint.store.export_record import ExportRecord
+    from k3train.storage import locate
+    from k3train.workflows.register import Registration
+
+    entry = Registration(ExportRecord.read(locate(export)), name, uri).enter(export)
+    if json:
+        print_json(entry)
+    else:
+        _say_registered(entry)
+
+
+def _say_registered(entry: dict[str, Any]) -> None:
+    done = "registered it as" if entry["is_new"] else "it is already"
+    say(f"{done} version {entry['version']} of {entry['name']}" + (f": {entry['url']}" if entry["url"] else ""))

@@ -39,7 +39,7 @@ def rollback(
     timeout: Timeout = 1800,
     json: Json = False,
 ) -> None:
-    """Go back to a checkpoint, and go on without some batches. The old branch is kept."""
+    """Go back to a checkpoint, and go on without some batches. The undone steps' checkpoints are kept."""
     from k3train.launch.activity import ACTIVE
     from k3train.monitoring.format import batches
     from k3train.oncall.rollback import roll_back
@@ -59,7 +59,7 @@ def rollback(
         return
     say(f"rolled back from step {outcome['from_step']} to {to}{skipping}")
     if outcome["kept"]:
-        say(f"the old branch's checkpoints are kept in {shell_path(os.path.dirname(outcome['kept'][0]['path']))}")
+        say(f"the undone steps' checkpoints are kept in {shell_path(os.path.dirname(outcome['kept'][0]['path']))}")
     if outcome["state"] not in ACTIVE:
         say(f"To go on: k3 resume {shell_path(outcome['dir'])}")
 

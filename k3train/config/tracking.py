@@ -81,13 +81,13 @@ class MlflowConfig(Section):
     @field_validator("uri")
     @classmethod
     def _usable(cls, uri: str | None) -> str | None:
-        return uri if uri is None or is_deferred(uri) else _tracking_uri(uri)
+        return uri if uri is None or is_deferred(uri) else checked_tracking_uri(uri)
 
     def resolved_uri(self) -> str | None:
         """Returns the URI with its environment variables filled in. The result is never saved."""
         uri = resolved("mlflow.uri", self.uri)
         try:
-            return _tracking_uri(uri) if uri else None
+            return checked_tracking_uri(uri) if uri else None
         except ValueError as error:
             raise InputError(f"mlflow.uri, with its variables filled in, {error}") from None
 
@@ -101,7 +101,7 @@ class MonitoringConfig(Section):
     """
 
 
-def _tracking_uri(uri: str) -> str:
+def checked_tracking_uri(uri: str) -> str:
     """Checks a tracking URI, and makes the path of an SQLite file absolute."""
     if uri.startswith("sqlite:///"):
         return "sqlite:///" + os.path.abspath(os.path.expanduser(uri.removeprefix("sqlite:///")))

@@ -10,8 +10,8 @@ import pytest
 import requests
 
 from k3train import load_config
-from k3train.checkpoint.export import RECORD_FILE
 from k3train.checkpoint.serving_files import _PREPROCESSING
+from k3train.checkpoint.store.export_record import RECORD_FILE
 from k3train.data.chat.system_prompts import DEFAULT_WORDING
 from k3train.data.chat.template import RenderedChat
 from k3train.data.prepare.parsing.conversations import read_conversation

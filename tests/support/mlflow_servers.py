@@ -6,7 +6,14 @@ import http.server
 import math
 import threading
 
+import pytest
+
 from k3train.monitoring.mlflow.client import connect
+
+# For a test of many requests. The older server checks a password at each, which is slow.
+older_server_is_slow = pytest.mark.parametrize(
+    "any_mlflow_server", ["mlflow_server", pytest.param("old_mlflow_server", marks=pytest.mark.slow)], indirect=True
+)
 
 
 @contextlib.contextmanager

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from dataclasses import asdict, dataclass, field
 
 from k3train.config.tracking import MlflowConfig
+from k3train.monitoring.format import one_line
 from k3train.monitoring.mlflow.run import MlflowRun
 from k3train.storage.records import as_record
 
@@ -45,6 +47,11 @@ def with_note(mlflow_run: MlflowRun, text: str) -> dict[str, str]:
     """Returns the tag that adds a paragraph to the run's description, unless that has it already."""
     description = mlflow_run.tags.get(NOTE_TAG, "")
     return {} if text in description else {NOTE_TAG: _paragraphs(description, text)}
+
+
+def markdown_text(text: str) -> str:
+    """Returns text as one line of Markdown that shows it as it is."""
+    return re.sub(r"([\\`*_~\[\]<>&])", r"\\\1", one_line(text))
 
 
 def _paragraphs(*texts: str) -> str:

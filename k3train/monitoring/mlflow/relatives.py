@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import re
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from k3train.errors import InputError
 from k3train.monitoring.format import one_line
-from k3train.monitoring.mlflow.labels import with_note
+from k3train.monitoring.mlflow.labels import markdown_text, with_note
 from k3train.monitoring.mlflow.run import PARENT_TAG, MlflowRun, find_course, group_run, relative_url
 from k3train.rundir import RunDir
 from k3train.rundir.parent import read_parent
@@ -65,8 +64,7 @@ class Relatives:
         if found is None:
             return
         info = found.info
-        text = re.sub(r"([\\`*_\[\]<>&])", r"\\\1", one_line(name))  # Escapes Markdown.
-        link = f"A branch of [{text}]({relative_url(info.experiment_id, info.run_id)}) at step {step}."
+        link = f"A branch of [{markdown_text(name)}]({relative_url(info.experiment_id, info.run_id)}) at step {step}."
         tags = with_note(self._mlflow_run, link) | {_PARENT_RUN_TAG: info.run_id}
         if nest and info.experiment_id == self._experiment_id:
             tags[PARENT_TAG] = info.run_id

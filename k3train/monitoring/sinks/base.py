@@ -24,7 +24,7 @@ class RunInfo:
     config: dict[str, Any]
     """The config as nested plain values, with a marker in place of each private value."""
     branch: int = 0
-    """The number of rollbacks so far. Each branch should get a chart of its own, since its steps repeat others."""
+    """The number of rollbacks so far. Each value should get a chart of its own, since its steps repeat others."""
 
 
 class MetricSink(ABC):

@@ -7,7 +7,7 @@ from k3train.config.loader import load_saved
 from k3train.monitoring.mlflow import artifacts
 from k3train.monitoring.mlflow.client import connect
 from k3train.monitoring.mlflow.sync import MlflowSync
-from tests.support.mlflow_servers import runs_of
+from tests.support.mlflow_servers import older_server_is_slow, runs_of
 from tests.support.written_runs import FakeRun
 
 pytestmark = pytest.mark.xdist_group("slurm")  # That worker has the MLflow server.
@@ -35,6 +35,7 @@ def test_what_mlflow_would_refuse_is_refused_at_once(override, message):
         load_config("tiny", [override])
 
 
+@older_server_is_slow
 def test_tags_and_notes_follow_the_config_and_leave_what_people_added(any_mlflow_server, tmp_path):
     settings = ["mlflow.tags={team: core, data.mix: '007', old: yes}", r'mlflow.notes="First\n\n*try*"']
     fake = FakeRun(tmp_path / "run", *settings).start().steps(1, 12).rollback(10).steps(11, 12)
