@@ -1,20 +1,21 @@
 """The Python API: `train`, `submit`, and `Run`, a handle on a run directory.
 
-Every start of a run goes through one of four functions here: `run_locally`, `submit_to_slurm`, `resume_run` and
-`adopt_run`. They are not public. The public functions and the ``k3`` commands both call them, and differ only in how
-they show warnings and results.
+Every start of a run goes through one of five functions here: `run_locally`, `submit_to_slurm`, `resume_run`,
+`adopt_run` and `branch_run`. They are not public. The public functions and the ``k3`` commands both call them, and
+differ only in how they show warnings and results.
 """
 
 from __future__ import annotations
 
 import inspect
 import os
+import shlex
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from k3train.checkpoint.store.catalog import Catalog
 from k3train.checkpoint.store.fingerprints import accepting
@@ -35,6 +36,9 @@ from k3train.rundir.jobs import last_job
 from k3train.rundir.rollbacks import RollbackHistory
 from k3train.rundir.salvage import find_run
 from k3train.storage import locate
+
+if TYPE_CHECKING:
+    from k3train.launch.branch.folder import Progress
 
 Notify = Callable[[str], None]
 
@@ -148,6 +152,25 @@ class Run:
         if isinstance(result, AlreadyFinished):
             _warn_caller(f"{self.dir} finished at step {result.step}. To go further, resume it with train.steps=N")
         return self
+
+    def branch(
+        self,
+        overrides: Iterable[str],
+        *,
+        step: int | None = None,
+        slurm: bool | None = None,
+        gpu: str | None = None,
+        force: bool = False,
+        new_code: bool = False,
+        new_data: bool = False,
+    ) -> Run:
+        """Starts a new run from the checkpoint of `step`, by default the newest, as ``k3 branch`` does. Returns it.
+
+        `overrides` must have the new ``run.dir``. The other arguments are those of `resume`.
+        """
+        options = SubmitOptions(gpu=gpu, force=force, new_code=new_code)
+        config, _ = branch_run(str(self._run), step, overrides, options, _warn_caller, slurm=slurm, new_data=new_data)
+        return Run(config.run.dir)
 
 
 def train(config: Config) -> Run:
@@ -268,6 +291,52 @@ def adopt_run(
     return _start(config, Intent.ADOPT, options, warn, inform, slurm=bool(slurm), new_data=new_data)
 
 
+def branch_run(
+    parent: str,
+    step: int | None,
+    overrides: Iterable[str],
+    options: SubmitOptions,
+    warn: Notify,
+    inform: Notify | None = None,
+    progress: Progress | None = None,
+    *,
+    slurm: bool | None,
+    new_data: bool,
+) -> tuple[Config, Trained | Submitted | SubmitOutput]:
+    """Makes a new run from a checkpoint of `parent`, and starts it. If `slurm` is None, it runs where that last ran."""
+    from k3train.launch.branch.folder import BranchFolder
+    from k3train.launch.branch.point import BranchPoint
+    from k3train.launch.branch.settings import branch_config, changed_settings, warn_of_settings
+    from k3train.launch.validate import check_run
+
+    point = BranchPoint(parent, step, inform or warn)
+    inherited, config = branch_config(point, [overrides] if isinstance(overrides, str) else list(overrides))
+    config = _without_earlier_rewarm(config, inherited)
+    joined = JobEnvironment.inherited()
+    if joined and not joined.leads:  # Rank 0 makes the run directory.
+        return config, run_locally(config, Intent.RESUME, warn)
+    on_slurm = options.dry_run or (point.ran_on_slurm and not joined if slurm is None else slurm)
+    changes = changed_settings(inherited, config)
+    if point.ran_on_slurm and not (changes or options.gpu):
+        options = replace(options, force=True)  # This job was submitted before, so skip the check that it fits.
+
+    def check() -> None:
+        with accepting_new_data(config, dry_run=True) if new_data else nullcontext():
+            if on_slurm:
+                submit_to_slurm(config, Intent.RESUME, replace(options, dry_run=True), lambda _: None)
+            else:
+                check_run(fit_to_environment(config)[0], Intent.RESUME)
+
+    folder = BranchFolder(point, config, changes, warn)
+    with folder.making(dry_run=options.dry_run):
+        warn_of_settings(point, config, warn)
+        folder.take_code(inherit=on_slurm and not options.new_code)
+        if not options.dry_run:
+            folder.take_checkpoint(check, inform, progress)
+        with folder.checking() if options.dry_run else nullcontext():
+            return config, _start(config, Intent.RESUME, options, warn, inform, slurm=on_slurm, new_data=new_data)
+
+
 def _start(
     config: Config,
     intent: Intent,
@@ -277,7 +346,7 @@ def _start(
     *,
     slurm: bool,
     new_data: bool,
-) -> StartResult:
+) -> Trained | Submitted | SubmitOutput:
     with accepting_new_data(config, dry_run=options.dry_run) if new_data else nullcontext():
         if slurm or options.dry_run:
             return submit_to_slurm(config, intent, options, warn, inform)
@@ -288,7 +357,8 @@ def resumed_config(run: RunDir, overrides: Iterable[str]) -> Config:
     """Returns the config with which a run resumes: the saved one, with `overrides` applied."""
     config = load_run_config(run, overrides)
     if config.run.dir != str(run):
-        raise InputError(f"run.dir cannot be changed by a resume. Copy {run} there, and resume the copy.")
+        command = shlex.join(["k3", "branch", str(run), f"run.dir={config.run.dir}"])
+        raise InputError(f"run.dir cannot be changed by a resume. To go on in a new directory: {command}")
     return _without_earlier_rewarm(config, run.saved_config())
 
 

@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from k3train.cli import (
+    branch,
     chain,
     checkpoint,
     control,
@@ -39,6 +40,7 @@ _COMMANDS: list[Callable[..., None]] = [
     train.train,
     train.submit,
     train.resume,
+    branch.branch,
     chain.chain,
     oncall.status,
     oncall.why,

@@ -4,8 +4,8 @@ Writers and readers share these classes, so mypy holds them to the same fields. 
 and its `kind`. A field that a later release adds needs a default, so that earlier lines can still be read.
 
 An *attempt* is one start of the run's ranks, and the *supervisor* is the process that starts and restarts them. A
-*branch* is the run's course after a rollback: rollback N begins branch N. A checkpoint's *tier* is where it is kept:
-``local`` (on the nodes), ``shared`` (in the run directory) or ``remote`` (usually in S3).
+*course* is the run's steps between two rollbacks: rollback N begins course N, stored as `branch`. A checkpoint's *tier*
+is where it is kept: ``local`` (on the nodes), ``shared`` (in the run directory) or ``remote`` (usually in S3).
 """
 
 from __future__ import annotations
@@ -518,12 +518,12 @@ class ReplayAgrees(Event, kind="replay_agrees"):
 
 
 class RolledBack(Event, kind="rollback"):
-    """The run went back from `from_step` to `step`, which began `branch`."""
+    """The run went back from `from_step` to `step`, which began the course numbered `branch`."""
 
     branch: int
     step: int
     from_step: int
-    skip: tuple[int, int] | None  # The first and last skipped batch, by their steps on the abandoned branch.
+    skip: tuple[int, int] | None  # The first and last skipped batch, by their steps on the abandoned course.
     automatic: bool
     reason: str
 
