@@ -26,7 +26,7 @@ from k3train.checkpoint.tier_state import TierSaveState
 from k3train.config import Config
 from k3train.errors import InputError, K3Error
 from k3train.rundir.anomalies import Anomaly, AnomalyLog, open_anomalies
-from k3train.rundir.events import NodeCannotSave, Saved, SaveFailed, SaveUnmirrored
+from k3train.rundir.events import NodeCannotSave, PruneFailed, Saved, SaveFailed, SaveUnmirrored
 from k3train.rundir.lease import confirm_lease
 from k3train.rundir.reporter import RankReporter
 from k3train.rundir.rollbacks import awaited_steps
@@ -56,6 +56,7 @@ class Committer:
         self.snapshot_is_free.set()
         self._warning: str | None = None  # The last local save's warning about missing copies.
         self._pruning_locks = {name: threading.Lock() for name in self._tiers}
+        self._pruning_failures: dict[str, list[str]] = {name: [] for name in self._tiers}  # Of each tier's last.
         self._prunings: set[Future[None]] = set()
         # For each node whose shared writes fail while others' succeed, when that began.
         self._failing_since: dict[str, float] = {}
@@ -165,17 +166,25 @@ class Committer:
         return bool(self._prunings)
 
     def _prune(self, tier: Tier) -> None:
-        """Applies retention to the shared tier, or keeps only the newest of the local one. A failure is ignored."""
-        with self._pruning_locks[tier.name], suppress(OSError, K3Error):
-            if tier.name == SHARED:
-                spared = self._steps_for_rollbacks(tier)
-                retention.prune(tier, self._settings, open_anomalies(self._reporter.run), spared)
-                if self._config.model.pretrained:
-                    release_unneeded_holds(self._config)
-            else:
-                for checkpoint in tier.committed()[:-1]:
-                    retention.discard(checkpoint)
-                retention.empty_trash(tier)
+        """Applies retention to the shared tier, or keeps only the newest of the local one. Reports each new failure."""
+        with self._pruning_locks[tier.name]:
+            try:
+                if tier.name == SHARED:
+                    spared = self._steps_for_rollbacks(tier)
+                    failures = retention.prune(
+                        tier, self._settings, open_anomalies(self._reporter.run), spared
+                    ).failures
+                    if self._config.model.pretrained:
+                        release_unneeded_holds(self._config)
+                else:
+                    failures = retention.delete(tier, tier.committed()[:-1]).failures
+            except (OSError, K3Error) as error:
+                failures = [f"{tier.root} is not pruned: {error}"]
+            with suppress(OSError):
+                for reason in failures:
+                    if reason not in self._pruning_failures[tier.name]:
+                        self._reporter.record(PruneFailed(tier=tier.name, reason=reason))
+            self._pruning_failures[tier.name] = failures
 
     def _steps_for_rollbacks(self, tier: Tier) -> list[int]:
         """Returns the steps to spare: a requested rollback's target, and those from the `rollback_target` onward."""

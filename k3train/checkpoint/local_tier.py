@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, TypedDict
 
 import torch.distributed as dist
@@ -18,7 +19,9 @@ import torch.distributed as dist
 from k3train.checkpoint.coordination import StoreScatter, fresh_prefix, gather_to_rank0
 from k3train.checkpoint.peer_server import PeerAddress, PeerFile, ShardServer
 from k3train.checkpoint.reader import Copies
-from k3train.checkpoint.store.tiers import Tier
+from k3train.checkpoint.store import retention
+from k3train.checkpoint.store.tiers import LOCAL, Tier
+from k3train.rundir.events import PruneFailed
 from k3train.rundir.reporter import RankReporter
 from k3train.storage import Readable, StoragePath
 
@@ -52,6 +55,8 @@ class LocalTier:
     """
 
     def __init__(self, reporter: RankReporter, local_dir: str) -> None:
+        self._reporter = reporter
+        self._has_failed_to_prune = False  # A node reports that once in an attempt.
         self._node = reporter.node
         self._rank = dist.get_rank()
         self._token = reporter.token
@@ -111,8 +116,12 @@ class LocalTier:
         if not self._is_first_on_node:
             return
         for checkpoint in self._folder.folders():
-            with suppress(OSError):
-                if checkpoint.step != kept and (before is None or checkpoint.step < before):
-                    checkpoint.folder.remove_tree()
-                elif before is None:
+            if checkpoint.step != kept and (before is None or checkpoint.step < before):
+                error = retention.remove_folder(Path(checkpoint.folder.path))
+                if error and not self._has_failed_to_prune:
+                    self._has_failed_to_prune = True
+                    reason = f"on {self._node}, {retention.describe_failure(checkpoint.folder, error)}"
+                    self._reporter.record(PruneFailed(tier=LOCAL, reason=reason))
+            elif before is None:
+                with suppress(OSError):
                     checkpoint.folder.drop_partial_writes()

@@ -7,6 +7,7 @@ checkpoint to the ``remote`` tier.
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import astuple, dataclass, fields, replace
 from functools import partial
@@ -19,8 +20,8 @@ from k3train.checkpoint.commit import Committer
 from k3train.checkpoint.store.tiers import LOCAL, REMOTE, SHARED, Tier
 from k3train.checkpoint.upload import Uploader
 from k3train.config import Config
-from k3train.rundir import profiles, rollbacks
-from k3train.rundir.events import SavePutOff, UploadAbandoned
+from k3train.rundir import changes, profiles, rollbacks
+from k3train.rundir.events import ChangeDue, SavePutOff, UploadAbandoned
 from k3train.rundir.reporter import RankReporter
 
 # A save that is due blocks training until the previous save is this many seconds old, at most. If that one is still
@@ -94,6 +95,10 @@ class SavePolicy:
         self._save_is_requested = False  # A ``k3 save`` waits for a save to begin.
         self._requested_save_has_begun = False  # Its request is cleared at the next shared commit.
         self._is_postponed = False  # So that a postponed save is reported once.
+        self._last_step = config.train.steps
+        self._waiting_changes: list[str] = []  # The requests of ``k3 change``, when they were last read.
+        self._change_step = math.inf  # The step at which one of them wants a save.
+        self._leaves_for_change = False
         # The rest is for the end of the run.
         self._final_wait_began: dict[str, float] = {}
         self._requests_polled_at = 0.0
@@ -140,7 +145,19 @@ class SavePolicy:
         if self._uploader and self._uploader.state.has_failed_for(settings.remote_outage_minutes):
             self.outage = self._describe_outage("remote_outage_minutes", self._uploader.state.error)
         stop = "stop" in requests or self.outage is not None
+        if not stop and self._change_is_due(step, requests, saves=decision.save_shared):
+            self._reporter.record(ChangeDue(step=step))
+            self._leaves_for_change = stop = True
         return self._with_background_work(replace(decision, stop=stop, profile=profiles.REQUEST in requests))
+
+    def _change_is_due(self, step: int, requests: list[str], *, saves: bool) -> bool:
+        """Returns whether the ranks exit after this step for ``k3 change``. After the last step they do so anyway."""
+        waiting = changes.waiting_names(requests)
+        if waiting != self._waiting_changes:
+            self._waiting_changes = waiting
+            steps = (change.latest_step for change in changes.pending(self._reporter.run) if not change.on_trial)
+            self._change_step = min((latest for latest in steps if latest is not None), default=math.inf)
+        return bool(waiting) and step < self._last_step and (saves or step >= self._change_step)
 
     def at_end(self, step: int, *, skip_uploads: bool, nodes_are_pruning: bool) -> SaveDecision:
         """Decides after the last step. It is called in a loop until its decision is `done`.
@@ -158,6 +175,7 @@ class SavePolicy:
             return self._with_background_work(self._begin_due_saves(step))
 
         # Uploads are checked before pruning, since the end of an upload starts another pruning.
+        skip_uploads |= self._leaves_for_change  # The next attempt goes on with them.
         uploads_are_over = skip_uploads or self.outage is not None or self._uploads_are_over(step)
         nodes_are_pruned = not nodes_are_pruning and self._announced_local_step == (self._local.step or 0)
         is_pruned = nodes_are_pruned and not self.committer.is_pruning()

@@ -32,6 +32,7 @@ from k3train.rundir.events import (
     CheckpointDamaged,
     Failed,
     Finished,
+    PruneFailed,
     Saved,
     SaveFailed,
     Stopped,
@@ -102,6 +103,7 @@ class Uploader:
         self._woken = threading.Event()
         self._wakes = 0  # Counts the calls of `wake`.
         self._wakes_served = 0  # The value of `_wakes` when the last successful catch-up began.
+        self._pruning_failures: list[str] = []  # Of the last pruning, so that each is reported once.
         self._damaged_steps: set[int] = set()  # These are never tried again.
         self._step: int | None = None  # The last step chosen in this catch-up.
         self._unfinished_step: int | None = None  # The step of the upload in progress. Retries keep it.
@@ -196,7 +198,11 @@ class Uploader:
     def _prune(self, wanted: list[Checkpoint]) -> None:
         run = self._reporter.run
         spared = [*(checkpoint.step for checkpoint in wanted), *awaited_steps(run)]
-        retention.prune(self._remote.tier, self._settings, open_anomalies(run), spared)
+        failures = retention.prune(self._remote.tier, self._settings, open_anomalies(run), spared).failures
+        for reason in failures:
+            if reason not in self._pruning_failures:
+                self._reporter.record(PruneFailed(tier=REMOTE, reason=reason))
+        self._pruning_failures = failures
 
     def _upload(self, checkpoint: Checkpoint) -> None:
         """Has the ranks send a checkpoint's shards, and then commits it in the remote tier."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from k3train.errors import InputError
 from k3train.launch.slurm.client import JobState, job_is_over, job_state
 from k3train.rundir import RunDir
-from k3train.rundir.jobs import JobRecord, current_job, likely_job
+from k3train.rundir.jobs import JobRecord, cancel_request, current_job, likely_job
 from k3train.rundir.lease import HEARTBEAT_SECONDS, Attempt, latest_attempt
 
 ACTIVE = ("queued", "running", "stalled")
@@ -86,6 +86,8 @@ def _state(
         attempt = None  # It was before this job.
     if attempt and attempt.state == "finished":
         return "finished", None
+    if job and slurm and not slurm.is_over and run.requested(cancel_request(job.id)):
+        return "stopped", f"k3 stop. Job {job.id} stays in the queue until its owner cancels it, or it starts and ends"
     if job and slurm:
         this_start = attempt is not None and attempt.restarts == slurm.restarts
         is_being_requeued = slurm.is_ending and slurm.restarts > (attempt.restarts if attempt else 0)

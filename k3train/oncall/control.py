@@ -23,10 +23,12 @@ from k3train.oncall.polling import poll
 from k3train.oncall.status import status
 from k3train.rundir import RunDir
 from k3train.rundir.events import Synced
-from k3train.rundir.jobs import current_job, newest_record
+from k3train.rundir.group import advice_for_refusal
+from k3train.rundir.jobs import cancel_request, current_job, newest_record
 from k3train.rundir.lease import check_record
 from k3train.rundir.salvage import find_run
 from k3train.storage.records import UNREADABLE
+from k3train.storage.sharing import shared_gid
 from k3train.storage.timeouts import within
 
 _REMOTE_TIMEOUT_SECONDS = 15
@@ -116,7 +118,8 @@ def _request(run: RunDir, name: str) -> InputError | None:
             file.parent.mkdir(exist_ok=True)
             file.touch()
     except OSError as error:
-        return InputError(f"k3 {name} needs write access to {file.parent} ({error.strerror}). Run it as its owner.")
+        problem = f"k3 {name} needs write access to {file.parent} ({error.strerror})."
+        return InputError(problem + advice_for_refusal(file.parent))
     return None
 
 
@@ -152,7 +155,8 @@ def _cancel_waiting_job(run: RunDir, now: RunActivity) -> bool:
     """Cancels the run's queued job and its watchdog.
 
     Returns False if the job will stay in the queue: Slurm refuses or does not answer, or the job may belong to another
-    run directory, of which this one is a copy.
+    run directory, of which this one is a copy. In a run with ``run.group``, a job that Slurm does not let this user
+    cancel is told to end as it starts, whatever has become of the run by then. The run can so be resumed at once.
     """
     if now.slurm is None:
         return False
@@ -161,7 +165,12 @@ def _cancel_waiting_job(run: RunDir, now: RunActivity) -> bool:
     with suppress(K3Error, *UNREADABLE):
         if job := current_job(run, now.attempt):
             WatchdogJob(run, SlurmConfig(), job.id).cancel()
-            cancel(job.id)
+            try:
+                cancel(job.id)
+            except K3Error:
+                if shared_gid(run.path) is None:
+                    raise
+                return _request(run, cancel_request(job.id)) is None
             return True
     return False
 

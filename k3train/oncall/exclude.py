@@ -19,6 +19,7 @@ from k3train.oncall.user import user_name
 from k3train.rundir import RunDir, bad_nodes
 from k3train.rundir.bad_nodes import bad_node_records, excluded_by_hand, forget_bad_node, record_by_hand
 from k3train.rundir.events import NodeExcluded
+from k3train.rundir.group import advice_for_refusal
 from k3train.rundir.jobs import current_job, likely_job
 from k3train.rundir.salvage import last_known_config
 
@@ -108,7 +109,7 @@ def _answer(run: RunDir, effects: dict[str, str]) -> dict[str, Any]:
 
 
 def _no_write_access(run: RunDir, error: OSError) -> InputError:
-    return InputError(f"k3 exclude needs write access to {run} ({error.strerror}). Run it as the run's owner.")
+    return InputError(f"k3 exclude needs write access to {run} ({error.strerror}).{advice_for_refusal(run.path)}")
 
 
 def _parse_nodes(words: Sequence[str]) -> list[str]:

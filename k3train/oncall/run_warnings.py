@@ -17,6 +17,7 @@ from k3train.checkpoint.store.tiers import REMOTE, Tier
 from k3train.config import Config
 from k3train.monitoring.event_text import event_line, topic_of
 from k3train.oncall.next_steps import Advice, advise
+from k3train.oncall.side_jobs import side_job_findings
 from k3train.rundir import RunDir, events
 from k3train.rundir.anomalies import open_anomalies
 from k3train.rundir.events import Event
@@ -33,6 +34,8 @@ _REPORTED_EVENTS = (
     events.Faulted,
     events.KernelFailed,
     events.SaveFailed,
+    events.PruneFailed,
+    events.ChangeFailed,
     events.CheckpointDamaged,
     events.CheckpointSkipped,
     events.UploadAbandoned,
@@ -108,7 +111,8 @@ def recent_findings(
         if topic not in reported or isinstance(event, events.Divergence):
             reported[topic] = event
     worst_first = sorted(reported.items(), key=lambda item: not isinstance(item[1], events.Divergence))
-    return [_describe_finding(run, event, counts[topic], bad_nodes) for topic, event in worst_first[:_MAX_FINDINGS]]
+    found = [_describe_finding(run, event, counts[topic], bad_nodes) for topic, event in worst_first[:_MAX_FINDINGS]]
+    return found + side_job_findings(run)
 
 
 def _describe_finding(run: RunDir, event: Event, count: int, bad_nodes: Collection[str]) -> dict[str, Any]:

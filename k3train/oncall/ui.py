@@ -60,6 +60,7 @@ def sync(run: RunDir, uri: str | None = None) -> MlflowSync:
     uri = destination(run, uri)
     try:
         synced = MlflowSync(run, uri, _state_with_slurm)
+        synced.bring_parent()
         synced.sync()
     except Exception as error:  # MLflow passes on the errors of HTTP, SQL and artifact stores as they are.
         raise K3Error(f"MLflow at {redact(uri)} cannot be filled: {describe_mlflow_error(error, uri)}") from None

@@ -19,6 +19,7 @@ from k3train.oncall import ui
 from k3train.oncall.polling import poll
 from k3train.oncall.status import status
 from k3train.rundir import RunDir
+from k3train.rundir.changes import planned_config
 from k3train.rundir.events import Ended, Event, Failed, JobEnding, JobHeld, JobRevived, Stopped
 from k3train.rundir.experiment import Intent
 from k3train.rundir.jobs import current_job
@@ -167,7 +168,7 @@ class Watchdog:
         """Requeues the job, off the node `avoid`. Returns its id, which is a new one if Slurm has forgotten the old."""
         slurm = self._config.slurm
         if now.state == "GONE":
-            return Submission(self._config, Intent.RESUME).submit(print)
+            return Submission(planned_config(self._run), Intent.RESUME).submit(print)
         if not exclusion.requeue(self._run, slurm, self._job, now.restarts, now.cpus, avoid, even_if_failed=True):
             raise K3Error("Slurm takes it for cancelled")
         self._successor.schedule(FIRST_LOOK_SECONDS)

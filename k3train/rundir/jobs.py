@@ -26,6 +26,11 @@ class JobRecord:
     after_attempt: Count  # The number of the run's last attempt (start of its ranks) before the submission.
 
 
+def cancel_request(job_id: str) -> str:
+    """Returns the name of the request that makes a queued job end as it starts. Only its owner can scancel it."""
+    return f"cancel-{job_id}"
+
+
 def record_job(run: RunDir, job_id: str, after_attempt: int) -> None:
     folder = locate(run.path / "jobs")
     (folder / f"{len(folder.names()) + 1:04d}.json").write_json(asdict(JobRecord(job_id, time.time(), after_attempt)))

@@ -18,10 +18,12 @@ from k3train.config.serialize import as_public_yaml, markers_of
 from k3train.errors import InputError
 from k3train.rundir import identity
 from k3train.rundir.events import Event, as_entry, from_entry
+from k3train.rundir.group import advice_for_refusal
 from k3train.rundir.identity import Identity, establish_identity, read_identity
 from k3train.rundir.journal import Entry, Journal
 from k3train.rundir.metrics_records import sanitize_metrics
 from k3train.storage import StoragePath, locate
+from k3train.storage.sharing import allow_group
 
 Kind = TypeVar("Kind", bound=Event)
 
@@ -86,7 +88,8 @@ class RunDir:
         """
         nearest = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise InputError(f"run.dir={self} cannot be written: {nearest} is not a folder that you can write in")
+            problem = f"run.dir={self} cannot be written: {nearest} is not a folder that you can write in."
+            raise InputError(problem + advice_for_refusal(nearest))
         if self.exists():
             self.identity()
         elif (self.path / "owner.json").exists():
@@ -101,6 +104,7 @@ class RunDir:
         self.check_usable()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            allow_group(self.path)
             establish_identity(self.path)
             # NFS would remember for up to a minute that it was missing, and so delay the first request.
             (self.path / "requests").mkdir(exist_ok=True)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
+from k3train.storage import sharing
 from k3train.storage.base import Stamp, StoragePath
 
 
@@ -54,13 +55,14 @@ class LocalPath(StoragePath):
     @contextmanager
     def create(self) -> Iterator[IO[bytes]]:
         folder = self.parent.path
-        os.makedirs(folder, exist_ok=True)
+        sharing.make_folders(folder)
         temporary = f"{folder}/.{self.name}.{uuid.uuid4().hex[:8]}.tmp"
         try:
             with open(temporary, "wb") as stream:
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
+            sharing.inherit(temporary)
             os.replace(temporary, self.path)
         except BaseException:
             with suppress(OSError):

@@ -183,12 +183,25 @@ class Catalog:
         return held
 
     def prune(self, settings: CheckpointConfig, *, dry_run: bool) -> list[Checkpoint]:
-        """Prunes the shared and remote tiers, and returns what is removed. A pin or milestone in one counts in both."""
+        """Prunes the shared and remote tiers, and returns what is removed. A pin or milestone in one counts in both.
+
+        If anything cannot be deleted, it deletes the rest and then raises.
+        """
         spared = {c.step for c in self.copies(on_nodes=False) if c.is_pinned() or c.is_milestone()}
         spared.update(awaited_steps(self.run) if self.run else ())
         anomalies = self.anomalies()
-        act = retention.prunable if dry_run else retention.prune
-        return [c for tier in self.tiers() if tier.name != LOCAL for c in act(tier, settings, anomalies, spared)]
+        tiers = [tier for tier in self.tiers() if tier.name != LOCAL]
+        if dry_run:
+            return [c for tier in tiers for c in retention.prunable(tier, settings, anomalies, spared)]
+        results = [retention.prune(tier, settings, anomalies, spared) for tier in tiers]
+        removed = [checkpoint for result in results for checkpoint in result.removed]
+        if failures := [failure for result in results for failure in result.failures]:
+            done = ", ".join(f"step {checkpoint.step} ({checkpoint.tier})" for checkpoint in removed)
+            error_class = InputError if any(result.was_denied for result in results) else K3Error
+            raise error_class(
+                "\n".join([*failures, f"Only these were freed: {done}" if done else "Nothing was freed."])
+            )
+        return removed
 
 
 def is_remote_folder(path: str) -> bool:

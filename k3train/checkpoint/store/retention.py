@@ -7,20 +7,33 @@ those that another run *holds* because it reads them; and any that is being uplo
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 import uuid
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from types import TracebackType
 
 from k3train.checkpoint.store.tiers import HOLDS, MANIFEST, MILESTONE, PIN, SHARED, Checkpoint, DamagedCheckpoint, Tier
 from k3train.config.resilience import CheckpointConfig
 from k3train.rundir.anomalies import Anomaly, held_steps
+from k3train.rundir.group import advice_for_refusal
 from k3train.storage import LocalPath
 
 _TRASH = ".trash-"
+
+
+@dataclass
+class Pruned:
+    """The checkpoints whose space a pruning has freed, and a message for each thing that it could not delete."""
+
+    removed: list[Checkpoint] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    was_denied: bool = False  # Whether this user lacked the permission for a checkpoint.
 
 
 def milestones(steps: Sequence[int], every: int | None) -> set[int]:
@@ -101,15 +114,36 @@ def prunable(
     return [checkpoint for checkpoint in displaced if not (checkpoint.is_held() and checkpoint.is_committed())]
 
 
-def prune(
-    tier: Tier, settings: CheckpointConfig, anomalies: Sequence[Anomaly], spared: Collection[int] = ()
-) -> list[Checkpoint]:
-    """Removes the checkpoints that retention does not keep, and returns them."""
+def prune(tier: Tier, settings: CheckpointConfig, anomalies: Sequence[Anomaly], spared: Collection[int] = ()) -> Pruned:
+    """Removes the checkpoints that retention does not keep."""
     if tier.name == SHARED:  # Uploads come out of order, so the remote tier copies its markers from this one.
         _mark_milestones(tier.committed(), settings)
-    removed = [checkpoint for checkpoint in prunable(tier, settings, anomalies, spared) if discard(checkpoint)]
-    empty_trash(tier)
-    return removed
+    return delete(tier, prunable(tier, settings, anomalies, spared))
+
+
+def delete(tier: Tier, checkpoints: Sequence[Checkpoint]) -> Pruned:
+    """Deletes these checkpoints of a tier, and whatever earlier deletions have left. One failure stops no other."""
+    discarded = []
+    failures = []
+    was_denied = False
+    for checkpoint in checkpoints:
+        try:
+            if isinstance(checkpoint.folder, LocalPath):  # One that cannot be emptied stays a checkpoint.
+                checkpoint.folder.check_writable()
+            if discard(checkpoint):
+                discarded.append(checkpoint)
+        except OSError as error:
+            failures.append(describe_failure(checkpoint.folder, error))
+            was_denied |= isinstance(error, PermissionError)
+    left = empty_trash(tier)
+    removed = [each for each in discarded if not any(name.startswith(_trash_prefix(each)) for name in left)]
+    return Pruned(removed, [*failures, *left.values()], was_denied)
+
+
+def describe_failure(folder: object, error: OSError) -> str:
+    """Returns the message for a folder that could not be deleted."""
+    advice = advice_for_refusal(str(folder)) if error.errno in (errno.EACCES, errno.EPERM) else ""
+    return f"{folder} could not be deleted, and still takes its space: {error.strerror or error}.{advice}"
 
 
 def _mark_milestones(checkpoints: Sequence[Checkpoint], settings: CheckpointConfig) -> None:
@@ -132,7 +166,7 @@ def discard(checkpoint: Checkpoint) -> bool:
         (folder / MANIFEST).remove()
         folder.remove_tree()
         return True
-    trash = Path(folder).with_name(f"{_TRASH}{uuid.uuid4().hex}")
+    trash = Path(folder).with_name(_trash_prefix(checkpoint) + uuid.uuid4().hex)
     with suppress(FileNotFoundError):
         os.rename(folder, trash)
     is_wanted = (trash / PIN).exists() or any(trash.glob(f"{HOLDS}/*"))
@@ -142,11 +176,31 @@ def discard(checkpoint: Checkpoint) -> bool:
     return True
 
 
-def empty_trash(tier: Tier) -> None:
-    """Deletes the folders that `discard` has renamed."""
+def _trash_prefix(checkpoint: Checkpoint) -> str:
+    return f"{_TRASH}{checkpoint.folder.name}-"
+
+
+def empty_trash(tier: Tier) -> dict[str, str]:
+    """Deletes the folders that `discard` has renamed. Returns a message for each that is left, by its name."""
+    left = {}
     if isinstance(tier.root, LocalPath):
         for folder in Path(tier.root).glob(f"{_TRASH}*"):
-            shutil.rmtree(folder, ignore_errors=True)
+            if error := remove_folder(folder):
+                left[folder.name] = describe_failure(folder, error)
+    return left
+
+
+def remove_folder(folder: Path) -> OSError | None:
+    """Deletes as much of a folder as it can, and returns the first error. Another process may be deleting it too."""
+    errors: list[OSError] = []
+
+    def note(function: object, path: str, raised: tuple[type[BaseException], BaseException, TracebackType]) -> None:
+        error = raised[1]
+        if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+            errors.append(error)
+
+    shutil.rmtree(folder, onerror=note)
+    return errors[0] if errors and os.path.lexists(folder) else None
 
 
 def set_aside(checkpoint: Checkpoint, attempt: int) -> None:

@@ -9,8 +9,6 @@ start of the ranks, and a *spare* is a node that stays ready while the others tr
 
 from __future__ import annotations
 
-import os
-import shutil
 import signal
 import socket
 import time
@@ -18,11 +16,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from k3train.config import Config
+from k3train.config.loader import from_dict
 from k3train.errors import EXIT_FAILED
-from k3train.launch.agent import node_checks, preflight, tasks
+from k3train.launch.agent import node_checks, node_storage, preflight, tasks
 from k3train.launch.agent.context import NodeContext
 from k3train.launch.agent.worker import RankFunction
 from k3train.launch.agent.workers import LocalWorkers
@@ -38,6 +36,7 @@ from k3train.launch.common.messages import (
     RanksDone,
     RpcMessage,
     SaveAndExit,
+    Setup,
     Shutdown,
     StartRanks,
     StopSignal,
@@ -75,6 +74,7 @@ class Agent:
         self._has_been_ready = False
         self._has_reported_signal = False
         self._reported_kinds: set[tuple[str, tuple[int, ...]]] = set()  # Of this attempt's faults.
+        node_storage.follow_group(config)
         for message in early:
             self._handle(message)
 
@@ -101,7 +101,7 @@ class Agent:
                 elif command is not None:
                     passed_check = self._run_node_check(command, listener)
         if self._shutdown.local_folder:
-            self._delete_local_shards(self._shutdown.local_folder)
+            node_storage.delete_local_shards(self._config, self._shutdown.local_folder)
         return self._shutdown.status
 
     @property
@@ -111,6 +111,9 @@ class Agent:
     def _handle(self, message: RpcMessage) -> None:
         """Notes a message of the supervisor's, for the loop to act on."""
         match message:
+            case Setup():
+                self._config = from_dict(message.config)
+                node_storage.follow_group(self._config)
             case StartRanks():
                 self._command = message
                 self._must_halt = False
@@ -247,14 +250,6 @@ class Agent:
             return None
         message = cause.message if "K3Error" in cause.types else f"failed its preflight: a rank {cause.message}"
         return replace(cause, seen=Symptom.UNFIT, message=message, rank=None)
-
-    def _delete_local_shards(self, name: str) -> None:
-        """Deletes the run's folder in ``checkpoint.local_dir``, which in /dev/shm would take the next job's memory.
-
-        The supervisor gives its `name`, because the run directory may be gone by now.
-        """
-        folder = Path(os.path.expandvars(self._config.checkpoint.local_dir or ""), name)
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _is_inconclusive(fault: Fault) -> bool:

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import errno
 import os
-import stat
-from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -19,6 +17,7 @@ from k3train.config import Config
 from k3train.config.backends import why_unavailable
 from k3train.errors import InputError
 from k3train.kernels.trial_errors import in_one_line, is_verdict
+from k3train.launch.agent.node_storage import make_for_all_users
 from k3train.launch.agent.tasks import Rendezvous
 from k3train.launch.agent.worker import AgentReporter
 from k3train.launch.common.faults import FailureKind, Fault, Symptom, classify
@@ -26,7 +25,6 @@ from k3train.orchestrator.distributed import choose_device, join, leave_together
 
 _MATRIX_SIDE = {"cpu": 128, "cuda": 4096}
 _TIMEOUT_SECONDS = 300.0
-_TMP_MODE = 0o1777  # Writable by all, with the sticky bit, as /tmp is.
 
 
 def run(config: Config, rendezvous: Rendezvous, reporter: AgentReporter, *, check_storage: bool) -> int:
@@ -120,7 +118,7 @@ def _check_storage(config: Config, reporter: AgentReporter) -> None:
         probe = root / f"probe-{reporter.node}-{os.getpid()}"
         data = os.urandom(4096)
         try:
-            _make_for_all_users(Path(root.parent.path))
+            make_for_all_users(Path(root.parent.path))
             probe.write_bytes(data)
             if probe.read_bytes() != data:
                 raise OSError(errno.EIO, "it gave back other bytes")
@@ -130,11 +128,3 @@ def _check_storage(config: Config, reporter: AgentReporter) -> None:
                 raise InputError(
                     f"{reporter.node} cannot use checkpoint.local_dir={folder}: {error.strerror}."
                 ) from None
-
-
-def _make_for_all_users(folder: Path) -> None:
-    """Makes a folder in /dev/shm or /tmp writable by all, like its parent, so the node's next user can use it."""
-    with suppress(FileExistsError, FileNotFoundError):
-        if stat.S_IMODE(folder.parent.stat().st_mode) == _TMP_MODE:
-            folder.mkdir()
-            folder.chmod(_TMP_MODE)

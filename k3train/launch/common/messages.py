@@ -168,7 +168,7 @@ class StopSignal(RpcMessage):
 
 @dataclass(frozen=True)
 class Setup(RpcMessage):
-    """The answer to `Hello`."""
+    """The answer to `Hello`. It is sent again, between two attempts, when the config has changed."""
 
     config: dict[str, Any]
     ranks: int  # How many this agent runs.

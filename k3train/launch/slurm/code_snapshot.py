@@ -32,11 +32,13 @@ from k3train.launch.slurm import user_code
 from k3train.launch.slurm.environment import for_sbatch
 from k3train.monitoring.provenance import COMMIT_FILE, PACKAGE, code_digest, code_name, source_commit
 from k3train.rundir import RunDir
+from k3train.rundir.changes import planned_config
+from k3train.rundir.group import USER_CODE, is_private
 from k3train.rundir.jobs import last_job
 from k3train.rundir.lease import latest_number
 from k3train.rundir.parent import read_parent
+from k3train.storage import sharing
 
-_USER_CODE = "user-code"  # No module can have this name.
 _K3TRAIN_DIGEST_FILE = "K3TRAIN_DIGEST"  # Beside user code, where the folder's name is not the digest of k3train alone.
 # Finds the snapshot's digest in a job's batch script.
 _IN_SCRIPT = re.compile(r"^export PYTHONPATH=.*/code/([0-9a-f]{16})\b", re.MULTILINE)
@@ -103,12 +105,17 @@ class CodeSnapshot:
     @property
     def user_folder(self) -> Path:
         """The folder of the user's own modules. It exists only if the config names any."""
-        return self.folder / _USER_CODE
+        return self.folder / USER_CODE
 
     @property
     def pins_user_code(self) -> bool:
         """Whether its k3train copies the user's modules when it submits a job. The first release did not."""
         return (self.folder / PACKAGE.name / "launch" / "slurm" / "user_code.py").is_file()
+
+    @property
+    def takes_changes(self) -> bool:
+        """Whether its k3train has ``k3 change``."""
+        return (self.folder / PACKAGE.name / "rundir" / "changes.py").is_file()
 
     def k3train_digest(self) -> str:
         """Returns the digest of its k3train alone, as `code_digest` gives it."""
@@ -127,10 +134,23 @@ class CodeSnapshot:
             (draft / COMMIT_FILE).write_text(source_commit() or "")
             if user_files:
                 (draft / _K3TRAIN_DIGEST_FILE).write_text(code_digest())
-                user_code.write_files(user_files, draft / _USER_CODE)
+                user_code.write_files(user_files, draft / USER_CODE)
             draft.rename(self.folder)
         with suppress(OSError):  # It may be a colleague's.
             os.utime(self.folder)
+
+    def share(self) -> list[str]:
+        """Opens the snapshot to the run's group, since copies keep their originals' modes. Returns warnings."""
+        gid = sharing.shared_gid(self.folder.parent.parent)
+        if gid is None:
+            return []
+        with suppress(PermissionError):  # It is a colleague's, and shared already.
+            sharing.grant(self.folder, gid)
+        sharing.grant_below(self.folder, gid, is_private)
+        closed = [str(file) for file in self.user_folder.rglob("*") if file.is_file() and is_private(file, file.stat())]
+        if not closed:
+            return []
+        return [f"only you can read {some(closed, 3)}, so no colleague can resume the run. If they may: chmod g+r"]
 
     def check_keeps_secrets(self, run: RunDir, config: Config, warn: Callable[[str], None]) -> None:
         """Refuses to hand a config's new private values to a k3train that would not keep them private.
@@ -160,14 +180,8 @@ class CodeSnapshot:
 
         Only its k3train knows the config and the batch script that it needs.
         """
-        overrides = _overrides(run.config(), config)
-        arguments = json.dumps(["resume", str(run), *overrides, "--slurm", *flags])
-        command = [sys.executable, "-P", "-c", _MAIN]
-        paths = [self.python_path(), *filter(None, [os.environ.get("PYTHONPATH")])]
-        environment = for_sbatch(config.slurm) | {"PYTHONPATH": os.pathsep.join(paths)}
-        done = subprocess.run(
-            command, input=arguments, capture_output=True, text=True, errors="replace", env=environment
-        )
+        overrides = _overrides(planned_config(run), config)
+        done = self.call(["resume", str(run), *overrides, "--slurm", *flags], for_sbatch(config.slurm))
         if done.returncode:
             problem = done.stderr.strip().rpartition("error: ")[2][-2000:]
             error_class = InputError if done.returncode == EXIT_BAD_INPUT else K3Error
@@ -176,6 +190,14 @@ class CodeSnapshot:
                 "k3train instead, add --new-code."
             )
         return done.stdout
+
+    def call(self, arguments: Sequence[str], environment: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
+        """Runs this snapshot's own ``k3`` command."""
+        command = [sys.executable, "-P", "-c", _MAIN]
+        paths = [self.python_path(), *filter(None, [os.environ.get("PYTHONPATH")])]
+        variables = {**environment, "PYTHONPATH": os.pathsep.join(paths)}
+        text = json.dumps(arguments)
+        return subprocess.run(command, input=text, capture_output=True, text=True, errors="replace", env=variables)
 
 
 def _overrides(saved: Config, config: Config) -> list[str]:

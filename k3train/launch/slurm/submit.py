@@ -27,6 +27,7 @@ from k3train.config.slurm import SlurmConfig, time_limit_minutes
 from k3train.data.sources import data_warnings, named_sources, prepared
 from k3train.errors import InputError, K3Error
 from k3train.launch.activity import refuse_if_queued
+from k3train.launch.benchmarks.job_config import check_side_job
 from k3train.launch.memory_check import node_request
 from k3train.launch.prepare_run import claiming, preparing_start
 from k3train.launch.slurm import client, exclusion, user_code
@@ -48,6 +49,7 @@ from k3train.rundir.experiment import Intent
 from k3train.rundir.jobs import record_job
 from k3train.rundir.lease import wait_until_free
 from k3train.rundir.parent import read_parent
+from k3train.storage.sharing import restoring_umask
 
 # Why k3train could not follow a job with one of these options.
 _REFUSED_OPTIONS = {
@@ -132,6 +134,7 @@ class Submission:
         with user_code.importing_from(self._kept_user_folder):
             check_mlflow_and_webhook(self.config)
             notes = check_run(self.config, intent)
+        check_side_job(self.config, on_slurm=True)
         self.previews = notes.previews
         self.warnings += notes.warnings
         self.warnings += split_groups(self.config.parallel, config.slurm.nodes, self.ranks_per_node)
@@ -210,6 +213,7 @@ class Submission:
         (executor,) = self._executors(self.config.slurm)
         return executor.script()
 
+    @restoring_umask()
     def hand_over(self, warn: Callable[[str], None], *, dry_run: bool = False) -> str:
         """Has `own_code` submit the job, or with `dry_run` print its script. Returns what that printed."""
         assert self.own_code
@@ -226,6 +230,7 @@ class Submission:
             stack.enter_context(_credentials_exported(self.config))
             return self.own_code.resume(self._run, self.config, flags)
 
+    @restoring_umask()
     def submit(self, warn: Callable[[str], None]) -> str:
         """Saves the config and the code in the run directory, submits the job, and returns its id."""
         run = self._run
@@ -242,6 +247,8 @@ class Submission:
             for warning in warnings:
                 warn(warning)
             self._code.write(self._user_files)
+            for warning in self._code.share():
+                warn(warning)
             job_id = self._sbatch()
         record_job(run, job_id, last_attempt)
         self._queue_watchdog(job_id, warn)

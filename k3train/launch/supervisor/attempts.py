@@ -20,6 +20,7 @@ from k3train.errors import InputError
 from k3train.launch.common.faults import FailureKind, Fault, Symptom
 from k3train.launch.common.stacks import format_ranks
 from k3train.launch.job_environment import JobEnvironment, Route
+from k3train.launch.prepare_run import create_run
 from k3train.launch.slurm.client import job_is_over
 from k3train.launch.supervisor.local_launcher import log_file
 from k3train.launch.supervisor.restart_policy import PastFailure
@@ -29,7 +30,18 @@ from k3train.monitoring.event_text import event_line
 from k3train.monitoring.format import printable
 from k3train.monitoring.provenance import code_change
 from k3train.rundir import RunDir
-from k3train.rundir.events import ENDINGS, ConfigChanged, Event, Faulted, PreemptedWithGrace, Signalled, Start, TimedOut
+from k3train.rundir.changes import Change
+from k3train.rundir.events import (
+    ENDINGS,
+    ChangeFailed,
+    ConfigChanged,
+    Event,
+    Faulted,
+    PreemptedWithGrace,
+    Signalled,
+    Start,
+    TimedOut,
+)
 from k3train.rundir.lease import Lease, attempt_folder, latest_attempt
 from k3train.storage import locate
 
@@ -42,15 +54,17 @@ class Attempts:
 
     def __init__(self, config: Config, job_env: JobEnvironment) -> None:
         self._config = config
+        self._first_config = config
         self._job_env = job_env
         self._run = RunDir(config.run.dir)
         if job_env.job is None:  # A job that has waited in the queue trains even if MLflow or the webhook cannot work.
             check_mlflow_and_webhook(config)
-        self._run.create()
+        create_run(config)
         self._lease = Lease(self._run, job_is_over, job_env.job, job_env.restarts)
         self._first = self._lease.number
         self.is_end_reported = False  # Whether MLflow and the webhook have been told of the end.
         self._console: Console | None = None
+        self._changes: list[Change] | None = None  # Set from `reconfigure` until they are recorded.
         self._sidecars = Sidecars(config, submitted=job_env.job is not None)
         self._earlier_config = self._run.config_file.read_bytes() if self._run.config_file.exists() else None
 
@@ -62,17 +76,38 @@ class Attempts:
     def begin(self) -> None:
         """Records the start of the first attempt, and any change of code or config since the run's last."""
         run = self._run
-        values = as_dict(self._config)
         run.events.drop_torn_line()
         self._console = Console(run, self._config.train.steps, log_file(run.attempt_logs(self.number)))
         self._record_start()
         if change := code_change(run, self.number):
             self.record(change)
+        self._record_config_change()
+
+    def _record_config_change(self) -> None:
+        """Records how this attempt's config differs from the last one's, or in a new run from what was submitted."""
+        run = self._run
         earlier = (locate(attempt_folder(run, number) / "config.json") for number in range(self.number - 1, 0, -1))
         last_config = next((file for file in earlier if file.is_file()), None)
-        changes = changes_since(last_config.read_json(), values) if last_config else {}
-        if changes:
-            self.record(ConfigChanged(changes={key: (old, new) for key, (old, new) in changes.items()}))
+        before = last_config.read_json() if last_config else as_dict(self._first_config)
+        asked = self._changes
+        self._changes = None
+        if changes := changes_since(before, as_dict(self._config)):
+            event = ConfigChanged(changes={key: (old, new) for key, (old, new) in changes.items()})
+            if asked:
+                users = list(dict.fromkeys(change.user for change in asked))
+                event = replace(event, step=newest_step(run) or 0, users=users, ids=[change.id for change in asked])
+            self.record(event)
+
+    def reconfigure(self, config: Config, changes: list[Change]) -> None:
+        """Takes the config that has these `changes` of ``k3 change``, for the `begin` or `renew` that follows.
+
+        The sidecars are ended, since they have read the old one. They go on from where they were at their next start.
+        """
+        if self._console:
+            self._sidecars.end(self.number, "requeued", lambda _: None)
+        self._config = config
+        self._changes = changes
+        self._sidecars = Sidecars(config, submitted=self._job_env.job is not None)
 
     def renew(self, reason: str) -> None:
         """Ends the current attempt for `reason`, and begins the next.
@@ -80,9 +115,17 @@ class Attempts:
         Raises `OSError` while the disk is full, and may then be called again.
         """
         self._lease.renew(reason)
-        if self._console:
-            self._console.switch_log_file(log_file(self._run.attempt_logs(self.number)))
+        log = log_file(self._run.attempt_logs(self.number))
+        is_reconfigured = self._changes is not None
+        if self._console and is_reconfigured:  # It shows the number of steps.
+            self._console.close()
+            self._console = Console(self._run, self._config.train.steps, log)
+        elif self._console:
+            self._console.switch_log_file(log)
         self._record_start()
+        if is_reconfigured:
+            with suppress(OSError, InputError):
+                self._record_config_change()
 
     def _record_start(self) -> None:
         self._run.metrics.drop_torn_line()
@@ -90,7 +133,8 @@ class Attempts:
             locate(self._lease.folder / "config.json").write_json(as_dict(self._config))
         self._sidecars.record_origin(self.number)
         job_env = self._job_env
-        self.record(Start(host=socket.gethostname(), job=job_env.job, ranks=job_env.world_size, answers=True))
+        host = socket.gethostname()
+        self.record(Start(host=host, job=job_env.job, ranks=job_env.world_size, answers=True, takes_changes=True))
 
     def record_nodes(self, routes: Mapping[str, Route], ranks: int) -> None:
         """Writes ``nodes.txt``, in which a person who has a rank's number from NCCL finds its node and switch."""
@@ -147,11 +191,11 @@ def past_failures(run: RunDir, job: str | None) -> list[PastFailure]:
     """Returns the failures of the job's earlier starts that count against its limit of restarts.
 
     They are read back so that a requeue does not reset that limit. A rollback after a loss spike clears them, since the
-    repeated steps would not count as progress.
+    repeated steps would not count as progress. So does the undoing of a change that caused them.
     """
     failures: list[PastFailure] = []
-    for fault in (event for event in _events_of_job(run, job) if isinstance(event, Faulted)):
-        if fault.fault_class == FailureKind.SPIKE:
+    for fault in (event for event in _events_of_job(run, job) if isinstance(event, Faulted | ChangeFailed)):
+        if isinstance(fault, ChangeFailed) or fault.fault_class == FailureKind.SPIKE:
             failures = []
         elif fault.counts:
             failures.append(

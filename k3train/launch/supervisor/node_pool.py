@@ -141,6 +141,15 @@ class NodePool:
         self._drop_unusable_nodes()
         launcher.start([node.name for node in self._in_state(_State.STARTING)], self.address, logs)
 
+    def reconfigure(self, config: Config, link_timeout: float) -> None:
+        """Has all agents use another config from the next start of their ranks. One that is away gets it on return."""
+        self._settings = config.resilience
+        self.link_timeout = link_timeout
+        self._setup = replace(self._setup, config=as_message(config))
+        self._group_size = nodes_per_group(config.parallel, self._launcher.ranks) if self.is_submitted else 1
+        for name in self._nodes:
+            self._server.send(name, self._setup)
+
     def _in_state(self, *states: _State) -> list[_Node]:
         return [node for node in self._nodes.values() if node.state in states]
 

@@ -10,7 +10,6 @@ exit so that a spare can take a working node's place.
 
 from __future__ import annotations
 
-import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -23,6 +22,7 @@ from k3train.checkpoint.store.tiers import Tier, newest_step, node_folder_name
 from k3train.config import Config
 from k3train.errors import EXIT_FAILED, EXIT_STOPPED, InputError, K3Error, RequeueRefused
 from k3train.launch.activity import refuse_if_queued
+from k3train.launch.benchmarks.job_config import check_side_job
 from k3train.launch.common import stack_dump
 from k3train.launch.common.faults import FailureKind, Fault, Symptom
 from k3train.launch.common.messages import (
@@ -38,37 +38,36 @@ from k3train.launch.common.messages import (
 from k3train.launch.common.subprocesses import on_stop_signal
 from k3train.launch.job_environment import AddressFile
 from k3train.launch.prepare_run import preparing_start
-from k3train.launch.slurm.client import SlurmJobStatus
 from k3train.launch.supervisor.attempts import Attempts, past_failures, unexplained_end, was_preempted_with_grace
 from k3train.launch.supervisor.hang_detector import HangDetector
+from k3train.launch.supervisor.live_changes import LiveChanges
 from k3train.launch.supervisor.local_launcher import LocalLauncher
 from k3train.launch.supervisor.node_checks import NodeChecks, needed_paths
 from k3train.launch.supervisor.node_pool import NodePool
 from k3train.launch.supervisor.node_replacer import NodeReplacer
 from k3train.launch.supervisor.restart_policy import Decision, JobSnapshot, PastFailure, RestartAction, decide
 from k3train.launch.supervisor.run_dir_poller import RunDirPoller
+from k3train.launch.supervisor.stop_signals import StopSignals
 from k3train.launch.validate import check_resolved, check_run
 from k3train.monitoring.format import printable
 from k3train.rundir import RunDir
 from k3train.rundir.bad_nodes import bad_node_records, forget_bad_node, record_bad_node
 from k3train.rundir.cluster_check import is_cluster_check
 from k3train.rundir.events import (
+    ChangeDue,
     Faulted,
-    JobEnding,
-    JobHeld,
     NodeAwaited,
     NodeExcluded,
     NodeReadmitted,
     PreemptedWithGrace,
-    RequeueFailed,
-    Signalled,
-    TimedOut,
+    PruneFailed,
 )
 from k3train.rundir.experiment import Intent
+from k3train.rundir.jobs import cancel_request
 from k3train.rundir.rollbacks import current_metrics_record
 from k3train.storage import is_visible
+from k3train.storage.sharing import restoring_umask
 
-_DOUBLE_PRESS_SECONDS = 1.0  # A second SIGINT within this time is the same Ctrl-C, passed on by another process.
 _FULL_DISK_RETRY_SECONDS = 2.0
 _REQUEST_SECONDS = 0.5  # Between two reads of the run directory.
 _EXIT_STATUSES = {"finished": 0, "stopped": EXIT_STOPPED, "requeued": EXIT_STOPPED, "failed": EXIT_FAILED}
@@ -79,15 +78,6 @@ class _Ending(NamedTuple):
 
     state: str  # finished, stopped, requeued or failed
     reason: str | None
-
-
-class _Signal(NamedTuple):
-    number: int
-    time: float
-
-    @property
-    def name(self) -> str:
-        return signal.Signals(self.number).name
 
 
 class Supervisor:
@@ -103,6 +93,8 @@ class Supervisor:
     _poller: RunDirPoller
     _hang_detector: HangDetector
     _replacer: NodeReplacer
+    _checks: NodeChecks
+    _changes: LiveChanges
 
     def __init__(
         self, config: Config, launcher: LocalLauncher, signals: Sequence[int] = (), intent: Intent = Intent.TRAIN
@@ -113,10 +105,7 @@ class Supervisor:
         self._run = RunDir(config.run.dir)
         self._submitted = launcher.job_status() is not None
         self._early_signals = signals
-        self._caught: list[_Signal] = []  # By the signal handler, and not handled yet.
-        self._signal: _Signal | None = None  # The first that any process of the job has had.
-        self._had_sigterm = False
-        self._is_abandoned = False  # Set by a second Ctrl-C, which ends the job without a save.
+        self._signals = StopSignals(launcher)
         self._past_failures: list[PastFailure] = []
         self._step = 0  # With `_checkpoint_step`, the run's progress when it could last be read.
         self._checkpoint_step = 0
@@ -125,22 +114,26 @@ class Supervisor:
         self._has_started_ranks = False
         self._run_dir_polled_at = time.monotonic()
 
+    @restoring_umask()
     def run(self) -> str:
         """Runs the job, and returns how it ended: "finished", "stopped" or "requeued". Raises if it failed."""
-        if self._submitted and self._run.requested("stop"):
+        job = self._launcher.job_env.job
+        if self._submitted and {"stop", cancel_request(str(job))} & set(self._run.requests()):
             self._launcher.leave(is_end_reported=False, was_preempted=False)
             return "stopped"
         if not self._submitted:
             for line in check_run(self._config, self._intent).lines():
                 print(printable(line), file=sys.stderr, flush=True)
+            check_side_job(self._config, on_slurm=False)
             refuse_if_queued(self._run)
         self._launcher.arm_watchdog()
-        job = self._launcher.job_env.job
         inherited = unexplained_end(self._run, job) if self._submitted else []
         self._attempts = self._first_attempt()
         self._past_failures = past_failures(self._run, job) if self._submitted else []
-        with on_stop_signal(lambda number: self._caught.append(_Signal(number, time.monotonic()))):
-            self._caught += [_Signal(number, time.monotonic()) for number in self._early_signals]
+        self._changes = LiveChanges(self._run, self._attempts.record)
+        with on_stop_signal(self._signals.catch):
+            for number in self._early_signals:
+                self._signals.catch(number)
             try:
                 self._run_attempts(inherited)
                 if self._ending.state == "requeued":
@@ -156,26 +149,29 @@ class Supervisor:
 
         `inherited` has a fault if this job's previous start was killed before it could record its end.
         """
-        config = self._config
         run = self._run
         attempts = self._attempts
         with ExitStack() as stack:
             stack.callback(lambda: attempts.end(*self._ending))
             try:
-                if not self._submitted:
-                    with preparing_start(config, self._intent) as warnings:
+                if self._submitted:
+                    with suppress(OSError):  # On a full disk, the job trains with the config that is saved.
+                        self._config = self._changes.next_config(self._config, attempts.number)
+                    attempts.reconfigure(self._config, self._changes.on_trial)
+                else:
+                    with preparing_start(self._config, self._intent) as warnings:
                         for warning in warnings:
                             print(printable(f"warning: {warning}"), file=sys.stderr, flush=True)
                 attempts.begin()
                 if self._submitted:
                     self._validate_again()
+                config = self._config
                 logs = run.attempt_logs(attempts.number)
                 self._pool = NodePool(config, self._launcher, logs, self._on_message, self._on_poll, self._link_timeout)
                 stack.callback(lambda: self._pool.close(_EXIT_STATUSES[self._ending.state], self._drop_local_tier()))
                 self._poller = RunDirPoller(run, config.resilience.link_timeout_seconds, submitted=self._submitted)
                 self._replacer = NodeReplacer(run, self._pool, attempts, submitted=self._submitted)
-                self._hang_detector = HangDetector(config, self._pool, attempts)
-                self._pool.on_hang = self._hang_detector.examine_hang
+                self._set_up_checks()
                 address_file = AddressFile(self._launcher.job_env, run.path)
                 stack.callback(address_file.remove)
                 address_file.write(self._pool.address)
@@ -186,6 +182,13 @@ class Supervisor:
                 if isinstance(error, InputError):
                     attempts.restore_config()
                 raise
+
+    def _set_up_checks(self) -> None:
+        """Makes the detector of hangs and the checks of nodes, for the current config."""
+        pool = self._pool
+        self._hang_detector = HangDetector(self._config, pool, self._attempts)
+        pool.on_hang = self._hang_detector.examine_hang
+        self._checks = NodeChecks(self._config, self._launcher, pool, self._attempts.record, self._gives_up_waiting)
 
     @property
     def _link_timeout(self) -> float:
@@ -232,7 +235,8 @@ class Supervisor:
             if (local.newest_step() or 0) <= (Tier.shared(self._run).newest_step() or -1):
                 for checkpoint in local.folders():
                     retention.discard(checkpoint)
-                retention.empty_trash(local)
+                for reason in retention.empty_trash(local).values():
+                    self._attempts.record(PruneFailed(tier=local.name, reason=reason))
                 return node_folder_name(self._run)
         return None
 
@@ -250,21 +254,19 @@ class Supervisor:
     def _supervise(self, faults: list[Fault]) -> _Ending:
         """The main loop: gathers the nodes, decides about the last attempt's faults, and runs the next attempt."""
         pool = self._pool
-        attempts = self._attempts
-        checks = NodeChecks(self._config, self._launcher, pool, attempts.record, self._gives_up_waiting)
-        swap = None  # The decision to restart, if the last attempt ended for a swap of nodes.
+        planned = None  # The decision to restart, if the last attempt ended for a swap of nodes or a change.
         while True:
             faults += pool.gather(self._gives_up_waiting)
             self._await_run_directory()
-            faults = self._run_node_checks(faults, checks)
-            if self._is_abandoned:
+            faults = self._run_node_checks(faults)
+            if self._signals.is_abandoned:
                 return _Ending("stopped", "a second Ctrl-C, without saving")
 
-            decision = self._decide(faults) if faults or pool.spares < 0 else swap
+            decision = self._decide(faults) if faults or pool.spares < 0 else planned
             if decision:
                 if decision.action != RestartAction.RESTART:
                     return self._ending_for(decision)
-                if self._has_started_ranks:
+                if self._has_started_ranks or self._changes.is_undoing:
                     self._wait(decision.backoff)
                     self._renew(decision.reason)
                     if self._must_stop():
@@ -273,18 +275,24 @@ class Supervisor:
                 if faults or pool.spares < 0:  # A node was lost meanwhile.
                     continue
 
-            swap = None
+            planned = None
             status = self._run_ranks()
-            if status == 0:
-                return self._finish()
             if status is None:  # After a fault, which the next `gather` returns.
                 continue
-            # The ranks have saved and exited early.
-            if self._replacer.swap_reason and not self._must_stop():
-                swap = Decision(FailureKind.NODE, RestartAction.RESTART, self._replacer.swap_reason)
-                pool.halt(rerun_preflight=False)
-            else:
-                return self._ending_for(self._decide([]))
+            self._changes.end_trial()
+            reason = self._reason_to_go_on(has_finished=status == 0)
+            if reason is None:
+                return self._finish() if status == 0 else self._ending_for(self._decide([]))
+            planned = Decision(FailureKind.NODE, RestartAction.RESTART, reason)
+            pool.halt(rerun_preflight=False)
+
+    def _reason_to_go_on(self, *, has_finished: bool) -> str | None:
+        """Returns why ranks that have saved and exited start again, if they do. A change may extend a finished run."""
+        if self._must_stop():
+            return None
+        if self._changes.are_waiting() if has_finished else self._changes.is_due:
+            return "k3 change"
+        return None if has_finished else self._replacer.swap_reason
 
     def _run_ranks(self) -> int | None:
         """Runs one attempt. Returns the ranks' exit status, or None after a fault or a second Ctrl-C."""
@@ -293,12 +301,12 @@ class Supervisor:
         self._replacer.retire_unwanted()
         self._attempts.record_nodes(self._pool.assign_slots(), self._launcher.ranks)
         task = CheckCluster() if is_cluster_check(self._config) else Train()
-        return self._pool.run(task, attempt, self._run.attempt_logs(attempt), lambda: self._is_abandoned)
+        return self._pool.run(task, attempt, self._run.attempt_logs(attempt), lambda: self._signals.is_abandoned)
 
     def _gives_up_waiting(self) -> bool:
         """Whether to stop waiting for the nodes. Before the first start, only a second Ctrl-C does that."""
-        is_asked_to_stop = self._signal is not None or self._poller.stop_is_requested
-        return self._is_abandoned or (self._has_started_ranks and is_asked_to_stop)
+        is_asked_to_stop = self._signals.first is not None or self._poller.stop_is_requested
+        return self._signals.is_abandoned or (self._has_started_ranks and is_asked_to_stop)
 
     def _await_run_directory(self) -> None:
         """Waits until the run directory is mounted, since no decision can be recorded without it.
@@ -306,16 +314,16 @@ class Supervisor:
         If only this host has lost it, the supervisor's monitor requeues the job.
         """
         deadline = time.monotonic() + 60 * self._config.checkpoint.outage_minutes
-        while not (self._run.is_mounted() or self._signal or time.monotonic() > deadline):
+        while not (self._run.is_mounted() or self._signals.first or time.monotonic() > deadline):
             self._wait(_REQUEST_SECONDS)
 
-    def _run_node_checks(self, faults: list[Fault], checks: NodeChecks) -> list[Fault]:
+    def _run_node_checks(self, faults: list[Fault]) -> list[Fault]:
         """Runs the checks that are due, and returns the faults as those explain them and add to them."""
         if self._gives_up_waiting():
             return faults
         if self._has_started_ranks:
-            return checks.after(faults)
-        faults = faults + checks.before_first_start()
+            return self._checks.after(faults)
+        faults = faults + self._checks.before_first_start()
         if not self._is_validated and not any(fault.seen == Symptom.UNFIT for fault in faults):
             check_run(self._config, Intent.RESUME, in_job=True)
         self._is_validated = True
@@ -329,7 +337,7 @@ class Supervisor:
         return _Ending("finished", None)
 
     def _must_stop(self) -> bool:
-        return self._signal is not None or self._stop_is_requested()
+        return self._signals.first is not None or self._stop_is_requested()
 
     def _stop_is_requested(self) -> bool:
         return self._run.requested("stop")
@@ -341,17 +349,17 @@ class Supervisor:
                 if event := message.event():
                     self._attempts.append(event)
                     self._replacer.handle_event(event)
+                    self._changes.is_due |= isinstance(event, ChangeDue)
             case NodeStacks():
                 self._hang_detector.add_answer(node, message)
             case StopSignal(number):
-                self._pass_on_first_signal(number)
+                self._signals.pass_on(number, self._attempts, self._pool)
             case NodeCutOff(reason):
                 self._attempts.record(NodeAwaited(node=node, reason=reason, seconds=self._link_timeout))
 
     def _on_poll(self) -> None:
         """Does the work that must go on during any wait for the nodes. It runs after each poll of the pool."""
-        while self._caught:
-            self._handle_own_signal(self._caught.pop(0))
+        self._signals.handle_caught(self._attempts, self._pool, self._exclude)
         self._exclude(self._pool.take_faults_of_spares())
         self._hang_detector.poll()
         if time.monotonic() - self._run_dir_polled_at > _REQUEST_SECONDS:
@@ -365,47 +373,11 @@ class Supervisor:
             if state.stacks_requested:
                 self._hang_detector.request_dump(stack_dump.ASKED)
             self._hang_detector.check_for_stall(state.metrics_size)
+            self._changes.end_trial_after_step()
             if state.exclusions is not None:
                 self._replacer.apply_exclusions(state.exclusions)
         if self._poller.is_unreachable:
             self._pool.send_to_monitors(RunDirMissing())
-
-    def _pass_on_first_signal(self, number: int) -> None:
-        """Records the first stop signal that any process of the job has had, and has all ranks save and exit."""
-        if self._signal is None:
-            self._signal = _Signal(number, time.monotonic())
-            self._attempts.record(Signalled(signal=self._signal.name))
-            self._pool.signal(number)
-
-    def _handle_own_signal(self, caught: _Signal) -> None:
-        """Handles a stop signal to this very process."""
-        if self._signal and caught.number == signal.SIGINT and caught.time - self._signal.time > _DOUBLE_PRESS_SECONDS:
-            self._is_abandoned = True
-        self._pass_on_first_signal(caught.number)
-        if caught.number == signal.SIGTERM and not self._had_sigterm:
-            self._had_sigterm = True
-            if missing := self._pool.missing():  # Slurm may be ending the job for that very reason.
-                down = self._launcher.out_of_service()
-                self._exclude([fault for fault in missing if fault.node in down])
-            job = self._record_termination()
-            try:
-                self._launcher.on_termination(job)
-            except K3Error as error:  # The save matters more.
-                self._attempts.record(RequeueFailed(reason=str(error)))
-
-    def _record_termination(self) -> SlurmJobStatus | None:
-        """Records and returns what Slurm is doing with the job, since SIGKILL may come before the save ends."""
-        job_env = self._launcher.job_env
-        now = self._launcher.job_state()
-        job = now.fate(job_env.restarts) if now else self._launcher.job_status()
-        if job == SlurmJobStatus.TIMED_OUT:
-            self._attempts.record(TimedOut())
-        if job not in (None, SlurmJobStatus.RUNNING):
-            self._attempts.record(JobEnding(cancelled=job == SlurmJobStatus.CANCELLED))
-        if now and now.is_held and job_env.job:
-            reason = now.reason or "held"
-            self._attempts.record(JobHeld(job=job_env.job, restarts=now.restarts, reason=reason, released=False))
-        return job
 
     def _snapshot(self, faults: Sequence[Fault]) -> JobSnapshot:
         """Collects what the restart policy needs to know.
@@ -426,7 +398,7 @@ class Supervisor:
             nodes=len(self._launcher.names),
             spares=self._pool.spares,
             job=job,
-            signal=self._signal.name if self._signal and self._has_started_ranks else None,
+            signal=self._signals.first if self._has_started_ranks else None,
             stop_requested=self._stop_is_requested(),
             down=self._launcher.out_of_service() if has_dead_node else frozenset(),
             viable=self._launcher.is_viable(),
@@ -435,7 +407,7 @@ class Supervisor:
     def _decide(self, faults: Sequence[Fault]) -> Decision:
         """Asks the restart policy, records its decision, and excludes or readmits nodes as it says."""
         now = self._snapshot(faults)
-        decision = decide(faults, self._past_failures, now)
+        decision = self._changes.overrule(decide(faults, self._past_failures, now), now)
         if cause := decision.cause:
             self._attempts.record(
                 Faulted(
@@ -450,8 +422,9 @@ class Supervisor:
                     checkpoint_step=now.checkpoint_step,
                 )
             )
-            if decision.kind == FailureKind.SPIKE:
-                self._past_failures = []  # After a rollback, the re-run steps would not count as progress.
+            # After a rollback, the re-run steps would not count as progress. An undone change takes its failures along.
+            if decision.kind == FailureKind.SPIKE or self._changes.is_undoing:
+                self._past_failures = []
             elif decision.counts:
                 self._past_failures.append(decision.as_past_failure(now))
         self._exclude(decision.exclude)
@@ -497,11 +470,21 @@ class Supervisor:
             while time.monotonic() < look_at:
                 self._pool.poll()
 
+    def _apply_changes(self) -> None:
+        """Gives the next attempt the settings that ``k3 change`` has asked for, or those from before a bad change."""
+        config = self._changes.next_config(self._config, self._attempts.number + 1)
+        if config != self._config:
+            self._config = config
+            self._attempts.reconfigure(config, self._changes.on_trial)
+            self._pool.reconfigure(config, self._link_timeout)
+            self._set_up_checks()
+
     def _renew(self, reason: str) -> None:
         """Begins the next attempt, waiting out a full disk for up to ``checkpoint.outage_minutes``."""
         deadline = time.monotonic() + 60 * self._config.checkpoint.outage_minutes
         while not self._must_stop():
             try:
+                self._apply_changes()
                 self._attempts.renew(reason)
                 self._attempts.start_sidecars()
                 return
