@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from k3train.checkpoint.store.tiers import LOCAL, REMOTE, SHARED
@@ -222,6 +223,10 @@ class Alerts:
         elif step >= self._config.train.steps:  # Its last checkpoint may be uploading, which only events show.
             newest_event = next(self._run.events.backward(), None)
             last_sign_of_life = max(last_sign_of_life, newest_event.time if newest_event else 0)
+        if time.time() - last_sign_of_life > timeout:  # It may be in a long validation, which records its progress.
+            recent = takewhile(lambda event: event.time > last_sign_of_life, self._run.events.backward())
+            progress = (event.time for event in recent if isinstance(event, events.Evaluating))
+            last_sign_of_life = next(progress, last_sign_of_life)
         idle_seconds = time.time() - last_sign_of_life
         if idle_seconds > timeout:
             alerts.append(_Alert("stall", f"stalled: no step for {duration(idle_seconds)}, after step {step}"))

@@ -81,6 +81,16 @@ def test_a_stall_is_sent_once_and_so_is_its_end(tmp_path, webhook, monkeypatch):
     assert [text.split(":")[1].split(",")[0] for text in webhook.texts] == [" stalled", " advancing again"]
 
 
+def test_a_validation_is_no_stall_while_it_advances(tmp_path, webhook, monkeypatch):
+    fake = live(tmp_path, webhook, "alerts.stall_minutes=1")
+    fake.event("evaluating", after=90, done=5, total=9, unit="sequences", step=4)
+    for after, sent in ((10, 0), (100, 1)):
+        fake.lease("running", after=after)
+        monkeypatch.setattr(alerts.time, "time", lambda: fake.now)
+        Alerts(fake.run, 0).send(last=False)
+        assert len(webhook.texts) == sent
+
+
 def test_many_lost_rollouts_or_verdicts_are_sent_once_and_so_is_their_return(tmp_path, webhook):
     fake = live(tmp_path, webhook).event("environment_failed", step=5, count=30, domain="mail", reason="no database")
     for step, (failed, lost) in enumerate([(9, 0), (30, 0), (30, 0), (5, 40), (30, 40), (1, 0), (0, 0)], 4):

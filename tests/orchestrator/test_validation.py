@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from k3train import Run
 from k3train.config.parallel_checks import world_size
 from k3train.data.dataset import Dataset
+from k3train.launch.validation_cost import validation_cost_warnings
+from k3train.orchestrator import validation_progress
 from k3train.storage import locate
 from tests.support.chats import numbered_chats
 from tests.support.commands import events, k3, k3_json, words_of
@@ -184,3 +186,27 @@ def test_a_dataset_that_is_gone_costs_only_its_own_metrics(tmp_path):
     assert list(losses(run)[0]) == ["val_loss", "val_loss/web"]
     (event,) = events(run, "validation_skipped")
     assert "step 1 has no val_loss/extra" in words_of(event)
+
+
+def report_every_batch(_module):
+    validation_progress._FIRST_WAIT_SECONDS = 0.0
+
+
+def test_a_long_validation_records_its_progress_and_a_short_one_does_not(tmp_path, text_data):
+    run = tmp_path / "run"
+    start(quick(run, text_data, "train.steps=1", "train.micro_batch=1"), prepare=report_every_batch)
+    assert [words_of(event) for event in events(run, "evaluating")] == [
+        f"validating step 1: {done} of 2 sequences" for done in range(3)
+    ]
+    recorded = []
+    validation_progress.ValidationProgress(1, recorded.append)(1, 2, "sequences")
+    assert not recorded
+
+
+def test_a_validation_that_many_datasets_make_costly_is_warned_of(tmp_path):
+    sources = ", ".join(str(dataset(tmp_path / f"d{seed}", seed)) for seed in range(5))
+    settings = "data.holdout=0.5", "train.eval_sequences=12", "train.eval_every_steps=100"
+    (warning,) = validation_cost_warnings(quick(tmp_path / "run", sources, *settings))
+    assert "5 datasets" in warning and "60 sequences" in warning and "10%" in warning
+    for cheaper in ("train.eval_source_sequences=12", "train.eval_every_steps=1000", "data.holdout=0.005"):
+        assert not validation_cost_warnings(quick(tmp_path / "run", sources, *settings, cheaper))
