@@ -13,6 +13,7 @@ from k3train.data.state import DataState
 from k3train.errors import K3Error
 from k3train.launch.schedule_warnings import schedule_warnings
 from k3train.launch.validate import idle_settings
+from k3train.launch.validation_cost import validation_cost_warnings
 from k3train.optim.lr_resume import ResumableSchedule
 from k3train.optim.lr_schedule import schedule_at, schedules_of
 from k3train.orchestrator.pretrained_source import inherited_data_state
@@ -41,6 +42,7 @@ def config_warnings_for(config: Config, *, adopts: bool = False) -> list[str]:
         if not config.rl.tasks:
             past = DataState.from_json(state.get("data", []), state.get("gaps", ())) if state else None
             found += repeat_warnings(config, past or inherited_data_state(config), step)
+            found += validation_cost_warnings(config)
     return found
 
 
