@@ -25,6 +25,9 @@ from k3train.oncall.run_warnings import RECENT_EVENTS
 from k3train.oncall.status import status
 from k3train.rundir import RunDir
 from k3train.rundir.events import (
+    BenchmarksFailed,
+    BenchmarksScored,
+    BenchmarksStarted,
     Event,
     Failed,
     Faulted,
@@ -46,6 +49,7 @@ from k3train.rundir.salvage import last_known_config
 _LOG_TAIL_BYTES = 1 << 22
 _LOG_LINES = 12
 _MAX_EARLIER_FAULTS = 20
+_WRITTEN_BY_OTHERS = (Synced, JobHeld, JobRevived, BenchmarksStarted, BenchmarksScored, BenchmarksFailed)
 _ACTION_TEXT = {"restart": "restarted all ranks", "requeue": "put the job back into the queue", "fail": "gave up"}
 _KIND_BY_SLURM_STATE = {
     "OUT_OF_MEMORY": FailureKind.OUT_OF_MEMORY,
@@ -168,10 +172,9 @@ def _describe_ending(run: RunDir, now: dict[str, Any], attempt_events: Sequence[
     elif end or not attempt_events:
         kind = FailureKind.BAD_INPUT
     else:
-        # It was killed, so give the time of its last sign of life. Synced, JobHeld and JobRevived are no such sign,
-        # since other processes write them.
+        # It was killed, so give the time of its last sign of life. Events that other processes write are none.
         kind = _KIND_BY_SLURM_STATE.get(now["slurm_state"], FailureKind.KILLED)
-        signs = [event.time for event in attempt_events if not isinstance(event, Synced | JobHeld | JobRevived)]
+        signs = [event.time for event in attempt_events if not isinstance(event, _WRITTEN_BY_OTHERS)]
         signs.append(next(run.metrics.backward(), {}).get("time", 0))
         description |= {"host": now["host"], "time": max(signs)}
     log = log_path(run, None, None)
