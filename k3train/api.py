@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from k3train.checkpoint.store.catalog import Catalog
 from k3train.checkpoint.store.fingerprints import accepting
-from k3train.checkpoint.store.pretrained import load_run_config
+from k3train.checkpoint.store.pretrained import load_run_config, override_run_config
 from k3train.checkpoint.store.remote import RemoteTier
 from k3train.checkpoint.store.tiers import newest_state
 from k3train.config import Config
@@ -30,7 +30,7 @@ from k3train.launch.job_environment import JobEnvironment
 from k3train.oncall import control
 from k3train.oncall.status import status
 from k3train.optim.lr_schedule import schedules_of
-from k3train.rundir import RunDir
+from k3train.rundir import RunDir, changes
 from k3train.rundir.experiment import Intent
 from k3train.rundir.jobs import last_job
 from k3train.rundir.rollbacks import RollbackHistory
@@ -130,6 +130,28 @@ class Run:
     def stop(self) -> dict[str, Any]:
         """Makes the run save and stay stopped, waits for that, and returns its status."""
         return control.stop(find_run(self.dir), None)
+
+    def change(
+        self, overrides: Iterable[str] = (), *, now: bool = False, gpu: str | None = None, force: bool = False
+    ) -> dict[str, Any]:
+        """Changes settings of the live or queued run at its next save, in the same job, as ``k3 change`` does.
+
+        It returns what ``k3 change --json`` prints. With `now`, a live run saves at the end of its step, and the call
+        waits for a step with the change. Raises `ValueError` if the change is refused, and another exception if the
+        ranks cannot start with it. `gpu` and `force` are those of `submit`.
+        """
+        from k3train.oncall import change
+
+        run = RunDir.open(self.dir)
+        settings = [overrides] if isinstance(overrides, str) else list(overrides)
+        answer = change.request(run, settings, resumed_config, _warn_caller, now=now, gpu=gpu, force=force)
+        return change.wait(run, answer["id"], None) if now and answer["id"] and answer["state"] != "queued" else answer
+
+    def cancel_changes(self) -> dict[str, Any]:
+        """Withdraws the pending changes, as ``k3 change --cancel`` does."""
+        from k3train.oncall import change
+
+        return change.cancel(RunDir.open(self.dir), _warn_caller)
 
     def resume(
         self,
@@ -267,7 +289,7 @@ def resume_run(
     config = resumed_config(run, overrides)
     if slurm is None:
         slurm = last_job(run) is not None
-    if not overrides and (slurm or options.dry_run):
+    if not (overrides or changes.pending(run)) and (slurm or options.dry_run):
         now = status(run)
         if now["state"] == "finished":
             return AlreadyFinished(now["step"])
@@ -354,12 +376,13 @@ def _start(
 
 
 def resumed_config(run: RunDir, overrides: Iterable[str]) -> Config:
-    """Returns the config with which a run resumes: the saved one, with `overrides` applied."""
-    config = load_run_config(run, overrides)
+    """Returns the config with which a run resumes: the saved one, with its pending changes and then `overrides`."""
+    planned = changes.planned_config(run) if changes.pending(run) else None
+    config = override_run_config(planned, overrides) if planned else load_run_config(run, overrides)
     if config.run.dir != str(run):
         command = shlex.join(["k3", "branch", str(run), f"run.dir={config.run.dir}"])
         raise InputError(f"run.dir cannot be changed by a resume. To go on in a new directory: {command}")
-    return _without_earlier_rewarm(config, run.saved_config())
+    return _without_earlier_rewarm(config, planned or run.saved_config())
 
 
 def _without_earlier_rewarm(config: Config, saved: Config | None) -> Config:

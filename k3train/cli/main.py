@@ -50,6 +50,7 @@ _COMMANDS: list[Callable[..., None]] = [
     debug.rollback,
     control.logs,
     control.save,
+    control.change,
     control.stop,
     report.report,
     report.ui,
@@ -102,8 +103,10 @@ def main() -> None:
         os._exit(EXIT_FAILED)
     except (K3Error, OSError) as error:
         from k3train.config.secrets import redact
+        from k3train.rundir.group import advice_for_refusal
 
-        inform(f"error: {redact(str(error))}")
+        advice = advice_for_refusal(error.filename) if isinstance(error, PermissionError) else ""
+        inform(f"error: {redact(str(error))}{advice and '.'}{advice}")
         if isinstance(error, K3Error):
             sys.exit(error.exit_code)
         bad_path = FileNotFoundError | NotADirectoryError | IsADirectoryError | PermissionError | FileExistsError

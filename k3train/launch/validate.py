@@ -32,6 +32,7 @@ from k3train.posttrain.draft.checks import check_draft
 from k3train.posttrain.notes import Notes
 from k3train.rundir import RunDir, anomalies
 from k3train.rundir.experiment import Intent, check_same_experiment
+from k3train.rundir.group import checked_gid
 from k3train.rundir.kernels import read_kernels
 from k3train.rundir.parent import check_finished
 from k3train.rundir.rollbacks import current_metrics_record
@@ -56,6 +57,8 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, in_job: bool = F
     run = RunDir(config.run.dir)
     run.check_usable()
     check_finished(run)
+    if not in_job:  # A compute node may not know the group's name.
+        checked_gid(config)
     if config.checkpoint.remote == config.run.dir:
         raise InputError(f"checkpoint.remote={run} is run.dir itself. Name a folder in S3, or on another file system.")
     remote = config.checkpoint.remote
