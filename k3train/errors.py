@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -44,6 +45,15 @@ class StorageOutage(K3Error):
 
 class RequeueRefused(K3Error):
     """Slurm has refused to put the job back into the queue."""
+
+
+@contextmanager
+def errors_prefixed(prefix: str) -> Iterator[None]:
+    """Puts `prefix` before the message of any `InputError` from the block."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{prefix}: {error}") from None
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -148,14 +148,19 @@ def _train_step(step: ChainStep, settings: list[Setting], file: StoragePath, fol
         check_known(setting)
         if setting.key == "run.dir":
             raise InputError(f"{setting.origin}: each stage's run.dir is the folder of its name under --dir")
+    run_dir = Setting("run.dir", escape(str(Path(folder, step.name))), "--dir")
+    return TrainStep(step.name, step.folder, step.needs, config_beside(named, file), (run_dir, *settings))
+
+
+def config_beside(named: Setting, file: StoragePath) -> str:
+    """Returns the recipe or config file that a setting in `file` names. A path is relative to that file."""
     config = named.value
     if config not in recipes() and not config.startswith(("/", "~", "s3://")):
         config = str(locate(str(file.parent / config)))
     if config not in recipes() and not locate(config).is_file():
         hint = did_you_mean(named.value.lower(), recipes())
         raise InputError(f"{named.origin}: {named.value} is not a recipe, and {config} is not a file.{hint}")
-    run_dir = Setting("run.dir", escape(str(Path(folder, step.name))), "--dir")
-    return TrainStep(step.name, step.folder, step.needs, config, (run_dir, *settings))
+    return config
 
 
 def _export_step(step: ChainStep, settings: list[Setting]) -> ExportStep:

@@ -6,8 +6,8 @@ A step here is one whole training run or export of ``k3 chain``. Chain files and
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from k3train.api import fit_to_environment
@@ -19,7 +19,7 @@ from k3train.config.hf_config import check_exportable
 from k3train.config.parallel_checks import check_layout
 from k3train.config.serialize import as_written, describe, differences
 from k3train.data.sources import check_sources
-from k3train.errors import InputError
+from k3train.errors import InputError, errors_prefixed
 from k3train.launch.slurm.submit import as_job
 from k3train.launch.supervisor.sidecars import check_mlflow_and_webhook
 from k3train.posttrain.environments.pool import inspect_tasks
@@ -38,13 +38,9 @@ def load_step_config(step: TrainStep) -> Config:
         return load_config(step.config, step.settings)
 
 
-@contextmanager
-def errors_naming(step: ChainStep) -> Iterator[None]:
+def errors_naming(step: ChainStep) -> AbstractContextManager[None]:
     """Puts the step's name before the message of any `InputError` from the block."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"stage {step.name}: {error}") from None
+    return errors_prefixed(f"stage {step.name}")
 
 
 def predict_configs(steps: Sequence[ChainStep]) -> dict[str, Config]:

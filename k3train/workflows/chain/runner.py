@@ -8,16 +8,15 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from k3train.api import Notify, Run, SubmitOptions, SubmitOutput, Submitted, run_locally, submit_to_slurm
+from k3train.api import Notify, Run, SubmitOptions, SubmitOutput, Submitted, submit_to_slurm
 from k3train.config.chain import BUILTIN_FOLDER, ChainStep, TrainStep, read_chain
 from k3train.errors import InputError, did_you_mean
 from k3train.launch.activity import ACTIVE
 from k3train.launch.job_environment import JobEnvironment
 from k3train.rundir import RunDir
-from k3train.rundir.events import Signalled
 from k3train.rundir.experiment import Intent
-from k3train.rundir.lease import latest_attempt
 from k3train.workflows.chain.checks import errors_naming, load_step_config
+from k3train.workflows.local_run import train_to_end
 
 
 def load_steps(file: str | None, folder: str | None, overrides: Sequence[str], until: str | None) -> list[ChainStep]:
@@ -39,9 +38,7 @@ def run_step_locally(step: TrainStep, warn: Notify) -> bool:
     """Trains a step on this machine, and returns whether the chain should go on."""
     config = load_step_config(step)
     with errors_naming(step):
-        result = run_locally(config, Intent.TRAIN, warn)
-    # A run that gets Ctrl-C in its last step still finishes, but the chain must stop there.
-    return not result.stopped and not _was_signalled(RunDir(step.folder.path))
+        return train_to_end(config, warn)
 
 
 def submit_step(step: TrainStep, warn: Notify, inform: Notify) -> Submitted | SubmitOutput | None:
@@ -52,8 +49,3 @@ def submit_step(step: TrainStep, warn: Notify, inform: Notify) -> Submitted | Su
     config = load_step_config(step)
     with errors_naming(step):
         return submit_to_slurm(config, Intent.TRAIN, SubmitOptions(), warn, inform)
-
-
-def _was_signalled(run: RunDir) -> bool:
-    attempt = latest_attempt(run)
-    return attempt is not None and any(event.attempt == attempt.number for event in run.events_of(Signalled))
