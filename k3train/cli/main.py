@@ -16,6 +16,7 @@ from k3train.cli import (
     branch,
     chain,
     checkpoint,
+    compare,
     control,
     data,
     debug,
@@ -26,6 +27,7 @@ from k3train.cli import (
     oncall,
     plan,
     report,
+    sweep,
     train,
 )
 from k3train.cli.common import group, inform
@@ -42,6 +44,8 @@ _COMMANDS: list[Callable[..., None]] = [
     train.resume,
     branch.branch,
     chain.chain,
+    sweep.sweep,
+    compare.compare,
     oncall.status,
     oncall.why,
     oncall.stacks,
