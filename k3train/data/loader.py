@@ -6,17 +6,16 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 from k3train.config import Config
-from k3train.config.data import DataSource
 from k3train.config.phases import PhaseSettings
 from k3train.data.batch import Batch
 from k3train.data.dataset import Dataset
-from k3train.data.mixture import plan_phases, source_weights
-from k3train.data.open_datasets import OpenDatasets, Row, ValidationSlice
+from k3train.data.mixture import plan_phases
+from k3train.data.open_datasets import OpenDatasets, Row
 from k3train.data.sources import named_sources
 from k3train.data.state import DataState, SourceWeight
+from k3train.data.validation import ValidationPlan
 from k3train.data.zarr_io import BlockCache
 from k3train.errors import InputError
 from k3train.storage import LocalPath
@@ -24,14 +23,6 @@ from k3train.storage.timeouts import in_background
 
 _STEPS_AHEAD = 2
 _REMOTE_READERS = 16
-
-
-class _Quota(NamedTuple):
-    """The rows that one source gives to the validation set: `size` of them, from the set's row `first` on."""
-
-    source: ValidationSlice
-    first: int
-    size: int
 
 
 class Loader:
@@ -77,9 +68,6 @@ class Loader:
         sources = sorted(self.history.phase(self._step).shares, key=lambda source: -source.weight)
         datasets = [self.open_datasets.by_fingerprint[source.dataset] for source in sources]
         return next((dataset for dataset in datasets if dataset.manifest.tokenizer.chat), datasets[0])
-
-    def _source_weights(self, configured: Sequence[DataSource]) -> tuple[SourceWeight, ...]:
-        return source_weights(configured, self._config.data.holdout, self.open_datasets.find)
 
     def fingerprints(self) -> dict[str, str]:
         """Opens every dataset that the config names, and returns the fingerprints by path.
@@ -150,34 +138,6 @@ class Loader:
         return batch
 
     def validation(self, phase: PhaseSettings, sequences: int | None, rows_at_once: int) -> Iterator[Batch]:
-        """Yields this rank's validation batches, from ``data.validation`` or else the held-out tokens of `held_out`.
-
-        All ranks together get up to `sequences` evenly spaced sequences, or all of them for None. Every rank gets the
-        same number of batches of `rows_at_once` rows, padded as needed.
-        """
-        uses_held_out = not self._config.data.validation
-        sources = self.held_out if uses_held_out else self._source_weights(self._config.data.validation)
-        # The validation set is the sources' rows, one source after another. The ranks take batches of it in turn.
-        total_weight = sum(source.weight for source in sources)
-        quotas = []
-        total = 0
-        for source in sources:
-            dataset = self.open_datasets.by_fingerprint[source.dataset]
-            available = self.open_datasets.validation_slice(
-                dataset, source.tokens if uses_held_out else 0, phase.seq_len
-            )
-            count = len(available)
-            if sequences is not None:
-                count = min(count, max(1, round(sequences * source.weight / total_weight)))
-            quotas.append(_Quota(available, first=total, size=count))
-            total += count
-
-        for first in range(0, total, rows_at_once * self._ranks):
-            start = first + self._rank * rows_at_once
-            stop = start + rows_at_once
-            rows = [
-                quota.source.row(index, quota.size)
-                for quota in quotas
-                for index in range(max(start - quota.first, 0), min(stop - quota.first, quota.size))
-            ]
-            yield self._pack(rows, rows_at_once, phase.seq_len)
+        """Yields this rank's batches of the up to `sequences` sequences of ``val_loss``, or of all for None."""
+        plan = ValidationPlan(self._config, self.open_datasets, self.held_out, {}, phase.seq_len, sequences)
+        return (sampled.batch for sampled in plan.batches(self._rank, self._ranks, rows_at_once))
