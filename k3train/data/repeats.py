@@ -76,8 +76,8 @@ def epoch_tokens(folder: StoragePath, manifest: Manifest, tokens: int, seq_len: 
 def _validation_on_training_data(config: Config, state: DataState, find: Finder) -> list[str]:
     trained_on = state.tokens_read(config.train.steps)
     return [
-        f"data.validation has {source.path}, which is also training data, so val_loss cannot show overfitting. "
+        f"data.validation has {source.path}, which is also training data, so its loss cannot show overfitting. "
         "Name other data, or leave it out to validate on the held-out end of each source"
         for source in config.data.validation
-        if config.train.eval_sequences and source.weight != 0 and trained_on.get(find(source.path)[1].fingerprint)
+        if config.train.eval_sequences and trained_on.get(find(source.path)[1].fingerprint)
     ]

@@ -23,6 +23,7 @@ from k3train.launch.slurm.client import recorded_end
 from k3train.monitoring.budget.forecast import seconds_left
 from k3train.monitoring.budget.gpus import HOUR_SECONDS, gpus_held
 from k3train.monitoring.budget.sources import run_sources
+from k3train.monitoring.event_text import event_line
 from k3train.monitoring.format import duration
 from k3train.monitoring.mlflow.url import mlflow_link
 from k3train.monitoring.primary_metric import POSTTRAINING_METRICS, primary_metric_key
@@ -32,7 +33,7 @@ from k3train.oncall.next_steps import advice_for_status
 from k3train.oncall.run_warnings import RECENT_EVENTS, describe_anomalies, recent_findings, upload_state
 from k3train.rundir import RunDir
 from k3train.rundir.bad_nodes import bad_nodes
-from k3train.rundir.events import Event, Faulted, NodeExcluded, Ready, Signalled
+from k3train.rundir.events import Evaluating, Event, Faulted, NodeExcluded, Ready, Signalled
 from k3train.rundir.journal import Entry
 from k3train.rundir.lease import Attempt
 from k3train.rundir.parent import read_parent
@@ -112,7 +113,7 @@ def status(run: RunDir, ask_slurm: AskSlurm | None = None, *, brief: bool = Fals
         "mfu": record.get("mfu"),
         "step_seconds": record.get("seconds"),
         "step_age_seconds": time.time() - record["time"] if "time" in record else None,
-        "val_loss": damage.read("metrics.jsonl", lambda: _newest_val_loss(run, rollbacks), None),
+        "val_loss": damage.read("metrics.jsonl", lambda: _newest_val_loss(run, config, rollbacks), None),
         "seconds_left": left,
         "expected_end": _expected_end(state, slurm.start if slurm and is_queued else None, left),
         "gpus": gpus,
@@ -199,8 +200,10 @@ def _newest_value(records: Sequence[Entry], name: str) -> float | None:
     return None
 
 
-def _newest_val_loss(run: RunDir, rollbacks: RollbackHistory | None) -> float | None:
+def _newest_val_loss(run: RunDir, config: Config, rollbacks: RollbackHistory | None) -> float | None:
     """Returns the newest validation loss that no rollback has undone, if it is within the log's last bytes."""
+    if config.rl.tasks:
+        return None
     records = run.metrics.backward(b'"val_loss"', within=_VALIDATION_BYTES)
     kept = (record for record in records if rollbacks is None or rollbacks.contains(record))
     return next((record["val_loss"] for record in kept if "val_loss" in record), None)
@@ -268,6 +271,9 @@ def _slow_work(
     fault_or_start = next((event for event in attempt_events if isinstance(event, Faulted | Ready)), None)
     if isinstance(fault_or_start, Faulted):
         return "restarting"
+    progress = next((event for event in attempt_events if isinstance(event, Evaluating)), None)
+    if progress and (progress.step == step + 1 or (record.get("attempt") != attempt.number and progress.step)):
+        return event_line(progress)
     if record.get("attempt") != attempt.number:
         return "in its first step" if Ready in kinds else "starting"
     checkpoint = Tier.shared(run).at(step)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import Any
 
 from k3train.checkpoint.store.tiers import newest_run_state
@@ -11,6 +12,7 @@ from k3train.monitoring.budget.sources import usage_of_run
 from k3train.optim.lr_resume import ResumableSchedule, resumed_schedule
 from k3train.optim.lr_schedule import schedules_of
 from k3train.rundir import RunDir
+from k3train.rundir.rollbacks import RollbackHistory
 
 Values = dict[str, Any]
 _RATE_POINTS = 240
@@ -38,7 +40,7 @@ def whole_run(config: Config, run: RunDir | None, from_step: int) -> Values:
         "price": config.budget.price,
         "next_stage": config.run.next_stage,
         "sources": sources,
-        "schedule": {"lr": _rates(config, newest_run_state(run) if run else None), "phases": phases},
+        "schedule": {"lr": _rates(config, run), "phases": phases},
     }
 
 
@@ -52,7 +54,26 @@ def _counted_after(source: Values) -> Values:
     return counted
 
 
-def _rates(config: Config, saved: Values | None) -> list[Values]:
+def _rates(config: Config, run: RunDir | None) -> list[Values]:
+    """Returns the rates that a `run` has recorded up to its checkpoint, and those that it is going to have."""
+    saved = newest_run_state(run) if run else None
+    planned = _planned_rates(config, saved)
+    if run and saved and (recorded := _recorded_rates(run, saved["step"])):
+        planned = recorded | {step: rate for step, rate in planned.items() if step >= saved["step"]}
+    return [{"step": step, "lr": rate} for step, rate in sorted(planned.items())]
+
+
+def _recorded_rates(run: RunDir, last_step: int) -> dict[int, float]:
+    """Returns the rate by step, from the records at evenly spaced bytes of the metrics log."""
+    history = RollbackHistory.of(run)
+    size = run.metrics.size()
+    offsets = {size * index // _RATE_POINTS for index in range(_RATE_POINTS)}
+    records = (record for offset in sorted(offsets) for record, _ in islice(run.metrics.read(offset), 1))
+    kept = (record for record in records if record["step"] <= last_step and history.contains(record))
+    return {record["step"]: record["lr"] for record in kept if record.get("lr") is not None}
+
+
+def _planned_rates(config: Config, saved: Values | None) -> dict[int, float]:
     """Returns the rate at evenly spaced steps, and at its corners. `saved` is the state of the run's checkpoint."""
     first = 1
     last = config.train.steps
@@ -73,4 +94,4 @@ def _rates(config: Config, saved: Values | None) -> list[Values]:
         return by_first_step[max(start for start in by_first_step if start <= step)].rate(step)
 
     spaced = {first + round((last - first) * index / _RATE_POINTS) for index in range(_RATE_POINTS + 1)}
-    return [{"step": step, "lr": rate(step)} for step in sorted(spaced | corners) if first <= step <= last]
+    return {step: rate(step) for step in spaced | corners if first <= step <= max(last, first)}

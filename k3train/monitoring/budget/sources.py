@@ -30,4 +30,4 @@ def run_sources(run: RunDir, config: Config, step: int) -> list[dict[str, Any]]:
         return usage.sources(usage.saved_step)
     # The steps since the checkpoint ran under their attempt's config, which a resume may have replaced by now.
     ran_with = attempt_config(run, current_metrics_record(run).get("attempt", 0)) or config
-    return usage.sources(step, usage.continued_under(ran_with))
+    return usage.sources(step, None if ran_with == config else usage.continued_under(ran_with))
