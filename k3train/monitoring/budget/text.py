@@ -24,7 +24,7 @@ def gpu_hours_text(gpu_hours: float, cost: float | None) -> str:
     return f"{figure(gpu_hours)} GPU-hours" + ("" if cost is None else f", costing {figure(cost)}")
 
 
-def tokens_text(tokens: int | None) -> str:
+def tokens_text(tokens: float | None) -> str:
     return UNKNOWN if tokens is None else amount(tokens)
 
 
