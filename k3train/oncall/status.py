@@ -31,9 +31,9 @@ from k3train.monitoring.report.evaluations import newest_benchmarks
 from k3train.oncall.damaged_files import DamagedFiles
 from k3train.oncall.next_steps import advice_for_status
 from k3train.oncall.run_warnings import RECENT_EVENTS, describe_anomalies, recent_findings, upload_state
-from k3train.rundir import RunDir
+from k3train.rundir import RunDir, changes
 from k3train.rundir.bad_nodes import bad_nodes
-from k3train.rundir.events import Evaluating, Event, Faulted, NodeExcluded, Ready, Signalled
+from k3train.rundir.events import ChangeDue, Evaluating, Event, Faulted, NodeExcluded, Ready, Signalled
 from k3train.rundir.journal import Entry
 from k3train.rundir.lease import Attempt
 from k3train.rundir.parent import read_parent
@@ -134,6 +134,8 @@ def status(run: RunDir, ask_slurm: AskSlurm | None = None, *, brief: bool = Fals
         "slurm_seconds_left": slurm.end - time.time() if slurm and slurm.end and slurm.is_running else None,
         "timing": _timing_summary(run, attempt) if state == "running" else None,
         "pending_rollback_step": rollback.to if rollback else None,
+        "pending_changes": damage.read("requests", lambda: list(map(changes.summary, changes.pending(run))), []),
+        "last_change": changes.last_applied(events),
         "mlflow_url": damage.read("run.json", lambda: mlflow_link(run), None),
         "findings": [finding for finding in findings if state != "failed" or finding["kind"] != "fault"],
         "anomalies": damage.read("the anomalies", lambda: describe_anomalies(run, is_active=state in ACTIVE), None)
@@ -274,6 +276,8 @@ def _slow_work(
     progress = next((event for event in attempt_events if isinstance(event, Evaluating)), None)
     if progress and (progress.step == step + 1 or (record.get("attempt") != attempt.number and progress.step)):
         return event_line(progress)
+    if ChangeDue in kinds:
+        return "saving for a change"
     if record.get("attempt") != attempt.number:
         return "in its first step" if Ready in kinds else "starting"
     checkpoint = Tier.shared(run).at(step)

@@ -13,6 +13,7 @@ from typing import Any
 
 from k3train.cli.common import shell_path
 from k3train.cli.render.table import table
+from k3train.config.serialize import describe
 from k3train.errors import some
 from k3train.launch.common.stacks import format_ranks
 from k3train.monitoring.budget.text import UNKNOWN_NOTE, gpu_hours_text, has_unknowns, source_rows
@@ -103,6 +104,17 @@ def _state(now: Answer) -> str:
     return now["state"] + (f" ({now['reason']})" if now["reason"] else "")
 
 
+def _last_change(change: Answer | None) -> str | None:
+    if change is None:
+        return None
+    return f"after step {change['step']}, by {', '.join(change['users'])}: {describe(change['changes'])}"
+
+
+def _pending_change(change: Answer) -> str:
+    when = "now" if change["on_trial"] or change["latest_step"] == 0 else "at the next save or start"
+    return f"{when}, for {change['user']}: {describe(change['changes'])}"
+
+
 def _checkpoints(now: Answer) -> str:
     tiers = {"local": "on the nodes", "shared": "on the shared file system", "remote": "in checkpoint.remote"}
     steps = {where: now[f"{tier}_checkpoint_step"] for tier, where in tiers.items()}
@@ -191,6 +203,8 @@ def status_lines(now: Answer) -> list[str]:
         *_labelled("data", _source_lines(now["sources"])),
         ("ranks", now["timing"] and now["timing"]["summary"]),
         ("rollback", None if rollback_step is None else f"to step {rollback_step}, still to be done"),
+        ("changed", _last_change(now["last_change"])),
+        *_labelled("to change", (_pending_change(change) for change in now["pending_changes"] if change["changes"])),
         ("checkpoint", _checkpoints(now)),
         ("uploads", None if backlog is None else waiting),
         ("bad nodes", some(now["bad_nodes"], 8)),
