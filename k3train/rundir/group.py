@@ -105,24 +105,22 @@ def advice_for_refusal(path: str | os.PathLike[str] | None) -> str:
     if not isinstance(path, str | os.PathLike):
         return ""
     file = Path(os.path.abspath(path))
-    for folder in (file, *file.parents):
-        is_closed_run = file == folder / identity.FILE and os.path.isdir(folder) and not os.access(folder, os.X_OK)
-        if is_closed_run or os.path.exists(folder / identity.FILE):
-            return _advice_for_run(folder, file)
-    return ""
-
-
-def _advice_for_run(run: Path, file: Path) -> str:
-    status = run.stat()
-    is_shared = status.st_mode & stat.S_ISGID and status.st_mode & stat.S_IWGRP
-    if is_shared and status.st_uid != os.geteuid() and status.st_gid not in (os.getegid(), *os.getgroups()):
-        return f" The run is open to the group {_group_name(status.st_gid)}, of which you are not a member."
-    nearest = next(path for path in (file, *file.parents) if os.path.exists(path))
-    if nearest.stat().st_uid == os.geteuid():
+    visible = [each for each in (file, *file.parents) if os.path.exists(each)]
+    nearest = visible[0]
+    run = next((folder for folder in visible if os.path.exists(folder / identity.FILE)), None)
+    is_closed = os.path.isdir(nearest) and not os.access(nearest, os.X_OK)
+    if not (run or is_closed) or nearest.stat().st_uid == os.geteuid():
         return ""
-    group = _group_name(status.st_gid) if is_shared else "GROUP"
-    command = shlex.join(["k3", "change", str(run), f"run.group={group}"])
-    return f" Ask its owner, {owner_name(nearest)}, to do this, or to share the run with a group of yours: {command}"
+    status = (run or nearest).stat()
+    group = _group_name(status.st_gid)
+    is_shared = status.st_mode & stat.S_IWGRP and (status.st_mode & stat.S_ISGID or not run)
+    if is_shared and status.st_gid not in (os.getegid(), *os.getgroups()):
+        return f" {run or nearest} is open to the group {group}, of which you are not a member."
+    if run is None and file.name == identity.FILE:
+        run = file.parent
+    command = shlex.join(["k3", "change", str(run or "RUN"), f"run.group={group if is_shared else 'GROUP'}"])
+    ask = "Ask" if run else f"You may not enter {nearest}. If it holds a colleague's run, ask"
+    return f" {ask} its owner, {owner_name(nearest)}, to do this, or to share the run with a group of yours: {command}"
 
 
 def owner_name(path: Path) -> str:
