@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from k3train.config import Config
-from k3train.config.secrets import TRACKING_VARIABLE
+from k3train.errors import InputError
 from k3train.monitoring.mlflow.client import SQLITE, tracking_uri
 from k3train.rundir.group import group_may
 from k3train.storage import sharing
@@ -47,6 +47,10 @@ def database_warnings(config: Config) -> list[str]:
 
 def _database_and_gid(config: Config) -> tuple[Path, int] | None:
     """Returns the database's path and the group's id, if the run is shared and uses the default database."""
-    is_default = config.mlflow.enabled and not (config.mlflow.uri or os.environ.get(TRACKING_VARIABLE))
-    gid = sharing.shared_gid(Path(config.run.dir)) if is_default else None
-    return None if gid is None else (Path(tracking_uri(config).removeprefix(SQLITE)), gid)
+    run = Path(config.run.dir)
+    database = run.parent / "mlflow.db"
+    gid = sharing.shared_gid(run) if config.mlflow.enabled else None
+    with suppress(InputError):  # The URI names a variable that is not set.
+        if gid is not None and tracking_uri(config) == f"{SQLITE}{database}":
+            return database, gid
+    return None
