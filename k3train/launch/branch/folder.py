@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
 
 from k3train.checkpoint.store.catalog import suspect_warnings
 from k3train.checkpoint.store.holds import checkpoints_needed, held_path, hold, release_hold
@@ -19,10 +20,8 @@ from k3train.errors import InputError, some
 from k3train.launch.branch.code import inherit_code, warn_of_other_code
 from k3train.launch.branch.point import BranchPoint
 from k3train.monitoring.format import amount
-from k3train.rundir import RunDir, anomalies, parent
+from k3train.rundir import RunDir, anomalies, group, parent
 from k3train.rundir.bad_nodes import bad_nodes
-from k3train.rundir.jobs import newest_record
-from k3train.rundir.lease import latest_number
 from k3train.rundir.rollbacks import RollbackHistory
 from k3train.storage import StoragePath, locate
 from k3train.storage.timeouts import within
@@ -69,26 +68,27 @@ class BranchFolder:
         run = self._run
         is_continued = self._check_free()
         new_folders = [folder for folder in (run.path, *run.path.parents) if not folder.exists()]
+        if not run.path.parent.exists() and (gid := group.checked_gid(self._config)) is not None:
+            group.make_parents(run.path, gid)
         run.path.mkdir(parents=True, exist_ok=True)
         parent.begin_making(run)
-        has_failed = True
+        is_given_up = dry_run
         try:
             with self._reading_checkpoint():
                 self._write_records()
                 self._transfer.begin()
             yield
-            has_failed = False
+        except BaseException as error:
+            # Ctrl-C may come just after sbatch has taken the job, so it leaves a finished folder alone.
+            is_given_up = isinstance(error, Exception) or parent.is_unfinished(run)
+            raise
         finally:
-            is_worth_keeping = is_continued or self._transfer.copied_bytes >= _WORTH_KEEPING_BYTES
-            if (has_failed or dry_run) and not self._has_started():
-                if is_worth_keeping:
+            if is_given_up and self._is_unstarted():
+                if is_continued or self._transfer.copied_bytes >= _WORTH_KEEPING_BYTES:
                     parent.stop_making(run)
                     self._warn(f"{run} keeps what has been copied, and the same k3 branch goes on from that")
                 else:
-                    self._remove()
-                    for folder in new_folders:
-                        with suppress(OSError):
-                            folder.rmdir()
+                    self._remove(new_folders)
 
     def _check_free(self) -> bool:
         """Refuses a folder that holds anything but an unstarted try at this branch. Returns whether it holds that."""
@@ -98,7 +98,7 @@ class BranchFolder:
         earlier = parent.read_parent(run)
         is_same = earlier is not None and (earlier.id, earlier.step) == (self._parent.id, self._parent.step)
         is_only_begun = earlier is None and parent.is_unfinished(run)
-        if not names or ((is_same or is_only_begun) and not self._has_started()):
+        if not names or ((is_same or is_only_begun) and self._is_unstarted()):
             return is_same
         if is_same:
             found = f"is this branch already. To go on with it: {shlex.join(['k3', 'resume', str(run)])}. Otherwise"
@@ -106,8 +106,10 @@ class BranchFolder:
             found = f"already holds {'a run' if run.exists() else some(names, 3)}, so"
         raise InputError(f"run.dir={run} {found} choose a new or empty folder.")
 
-    def _has_started(self) -> bool:
-        return latest_number(self._run) > 0 or newest_record(self._run) is not None
+    def _is_unstarted(self) -> bool:
+        """Returns whether the folder is in sight, and shows no start and no submission."""
+        names = set(locate(self._run.path).names())
+        return bool(names) and names.isdisjoint(("attempts", "jobs", self._run.metrics.path.name))
 
     def _write_records(self) -> None:
         """Writes the small files: the run's identity and config, and what it needs to know of its parent's past."""
@@ -185,8 +187,8 @@ class BranchFolder:
     def _release_parent(self) -> None:
         release_hold(self._config, str(self._point.checkpoint.folder))
 
-    def _remove(self) -> None:
-        """Empties the folder, and takes back what the branch has claimed outside it."""
+    def _remove(self, new_folders: Sequence[Path]) -> None:
+        """Empties the folder, removes the `new_folders` that were made for it, and ends its claims outside it."""
         run = self._run
         if run.exists():
             self._release_parent()
@@ -201,3 +203,6 @@ class BranchFolder:
                 shutil.rmtree(entry, ignore_errors=True)
             else:
                 os.unlink(entry)
+        for folder in new_folders:
+            with suppress(OSError):
+                folder.rmdir()

@@ -56,6 +56,7 @@ def _inherited(point: BranchPoint) -> Config:
     # A rollback of a teacher's run may have moved its checkpoint. Only the parent's hold says where to.
     teachers = tuple(each.model_copy(update={"path": held_path(then, each.path)}) for each in then.distill.teachers)
     return config.replace(
+        run={"group": now.run.group},
         checkpoint={"remote": None},
         mlflow={"tags": tags, "group": None, "notes": None},
         slurm={"options": options},
@@ -101,7 +102,7 @@ def warn_of_settings(point: BranchPoint, config: Config, warn: Callable[[str], N
         later = {
             key: change
             for key, change in _differences(point.config, point.run.config()).items()
-            if key.partition(".")[0] not in _CURRENT_SECTIONS and not config.was_typed(key) and change[0] is not None
+            if not (key.startswith(("run.group", *_CURRENT_SECTIONS)) or config.was_typed(key))
         }
         if later:
             warn(f"the parent changed settings after step {point.step + 1}, and the branch does not: {describe(later)}")

@@ -40,9 +40,20 @@ from k3train.monitoring.mlflow.tags import attempt_tags, dataset_inputs
 from k3train.monitoring.mlflow.url import save_mlflow_url
 from k3train.monitoring.report.report import Report
 from k3train.monitoring.score_points import ScoreSender
+from k3train.monitoring.shared_database import share_database
 from k3train.monitoring.state import RunState, state_of
 from k3train.rundir import RunDir
-from k3train.rundir.events import CodeChanged, JobEnding, Profiled, RolledBack, Saved, StacksSaved, Start
+from k3train.rundir.events import (
+    ChangeFailed,
+    CodeChanged,
+    ConfigChanged,
+    JobEnding,
+    Profiled,
+    RolledBack,
+    Saved,
+    StacksSaved,
+    Start,
+)
 from k3train.rundir.journal import Journal, Record
 from k3train.rundir.lease import Attempt, attempt_folder, latest_attempt
 from k3train.rundir.model_stats import interval
@@ -138,7 +149,7 @@ class MlflowSync:
         for mlflow_run in self._course_runs.values():
             send_labels(mlflow_run, self._config.mlflow)
         self._send_configs(attempt.number if attempt else 0, newest)
-        self._send_code_changes()
+        self._send_change_events()
         self._send_steps()
         self._send_checkpoints()
         self._scores.send(self._run_of_course)
@@ -148,6 +159,7 @@ class MlflowSync:
         self._send_event_files()
         if self._config.rl.tasks:
             self._send_samples(newest)
+        share_database(self._config, [mlflow_run.id for mlflow_run in self._course_runs.values()])
 
     def bring_parent(self) -> None:
         """Sends a branch's parent too, if `uri` is a database that lacks it. No Slurm job writes to such a one."""
@@ -284,10 +296,15 @@ class MlflowSync:
         starts = (event.time for event in self._history.events if isinstance(event, Start) and event.attempt == attempt)
         return self._run_at(next(starts, math.inf))
 
-    def _send_code_changes(self) -> None:
+    def _send_change_events(self) -> None:
         for event in self._history.events:
             if isinstance(event, CodeChanged):
                 self._run_at(event.time).set_tags({f"k3.code_changes.attempt_{event.attempt}": safe_event_text(event)})
+            elif isinstance(event, ChangeFailed):
+                tag = f"k3.failed_changes.attempt_{event.attempt}"
+                self._run_at(event.time).set_tags({tag: safe_event_text(event)})
+            elif isinstance(event, ConfigChanged) and event.users:
+                self._run_at(event.time).set_tags({f"k3.live_changes.attempt_{event.attempt}": safe_event_text(event)})
 
     def _send_steps(self) -> None:
         for records, offset in _read_batches(self._run.metrics, self._cursor.offset):
