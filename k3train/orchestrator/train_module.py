@@ -251,6 +251,7 @@ def _rate_change_events(earlier: ResumableSchedule, resumed: ResumableSchedule, 
     if not resumed.detour and all(math.isclose(resumed.rate(probe), earlier.rate(probe)) for probe in probes):
         return []
     planned = resumed.schedule.warmed_rate(top) if resumed.detour else resumed.rate(top)
+    is_below = resumed.rate(top) < planned and not math.isclose(resumed.rate(top), planned)
     event = RateChanged(
         step=first,
         earlier_rate=earlier.rate(step),
@@ -259,6 +260,6 @@ def _rate_change_events(earlier: ResumableSchedule, resumed: ResumableSchedule, 
         top_rate=resumed.rate(top),
         last_step=last,
         last_rate=resumed.rate(last),
-        below_schedule=resumed.rate(top) < planned and not math.isclose(resumed.rate(top), planned),
+        below_schedule=is_below and not resumed.schedule.is_annealing_after(step),
     )
     return [event]
