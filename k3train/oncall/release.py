@@ -1,7 +1,8 @@
 """``k3 checkpoint release``: lets pruning remove checkpoints that an anomaly or another run has kept.
 
 An anomaly is a loss spike, a divergence or a corruption. While it is open, a checkpoint from before it is kept to roll
-back to. A hold is another run's claim on a checkpoint that it reads, as ``model.pretrained`` or as a teacher.
+back to. A hold is another run's claim on a checkpoint that it reads, as ``model.pretrained`` or as a teacher; or
+the run's own, until a side job has scored it.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import Any
 from k3train.checkpoint.store import holds
 from k3train.checkpoint.store.catalog import Catalog
 from k3train.errors import InputError, some
+from k3train.launch.benchmarks.scheduler import call_off
 from k3train.oncall.offline import begin_offline_attempt, update_remote
 from k3train.oncall.status import status
 from k3train.rundir import RunDir, anomalies
@@ -22,7 +24,7 @@ from k3train.storage import locate
 def release(path: str, step: int | None, inform: Callable[[str], None]) -> dict[str, Any]:
     """Closes all of a run's open anomalies, and returns what was released.
 
-    With `step`, it closes only the anomalies that keep that checkpoint, and also ends other runs' holds on it.
+    With `step`, it closes only the anomalies that keep that checkpoint, and also ends all holds on it.
     """
     catalog = Catalog(path, inform)
     to_close = catalog.anomalies()
@@ -33,10 +35,14 @@ def release(path: str, step: int | None, inform: Callable[[str], None]) -> dict[
         holders = sorted({holder for checkpoint in copies for holder in holds.holders(checkpoint)})
         for checkpoint in copies:
             holds.end_holds(checkpoint)
+        if catalog.run and holds.BENCHMARKS in holders:
+            call_off(catalog.run, step)
     elif not to_close:
         held = [str(row["step"]) for row in catalog.rows() if row["held_for"]]
         if held:
-            raise InputError(f"only other runs hold checkpoints of {path}. Name one: --step {some(held)}.")
+            raise InputError(
+                f"only other runs or benchmarks hold checkpoints of {path}. Name one: --step {some(held)}."
+            )
     if to_close:
         anomalies.release(locate(path), to_close)
     has_finished = False

@@ -47,7 +47,7 @@ def advance(run: RunDir, *, on_slurm: bool) -> None:
     running = []
     for key, job in jobs.items():
         if job.end() is None and (key not in held or not config.benchmarks.tasks):
-            _stop(job, SideJobEnd(time.time(), "its scores are no longer wanted", called_off=True))
+            _stop(job, called_off())
         elif job.end() is None and not _note_death(job):
             running.append(job)
 
@@ -71,6 +71,17 @@ def advance(run: RunDir, *, on_slurm: bool) -> None:
                 running.append(following)
             elif is_last_try:
                 (checkpoint.folder / BENCHMARK_HOLD).remove()
+
+
+def called_off() -> SideJobEnd:
+    return SideJobEnd(time.time(), "its scores are no longer wanted", called_off=True)
+
+
+def call_off(run: RunDir, step: int) -> None:
+    """Ends the side job of a checkpoint whose hold a person has released."""
+    for job in last_side_jobs(run).values():
+        if job.step == step and job.end() is None:
+            _stop(job, called_off())
 
 
 def _has_started(job: SideJob) -> bool:
@@ -98,7 +109,7 @@ def _start(job: SideJob, config: Config, start: SideJobStart, pause: float) -> b
     if not job.claim():
         return True
     job.write_start(start)
-    command = ["-P", "-m", _JOB_MODULE, *map(str, (job.run, job.step, job.branch, job.number))]
+    command = ["-P", "-m", _JOB_MODULE, *map(str, (job.run, job.run.identity().id, job.step, job.branch, job.number))]
     try:
         start = _submit(job, config, start, command, pause) if start.on_slurm else _spawn(job, start, command, pause)
     except (K3Error, OSError) as error:

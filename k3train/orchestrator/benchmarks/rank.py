@@ -61,6 +61,9 @@ def run_benchmarks(config: Config, mesh: Mesh, reporter: RankReporter, samples: 
             answerer.answer(requests)
         return {}
 
+    # Otherwise the datasets library reports each load to its makers, even of a local file.
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from k3train.orchestrator.benchmarks.harness import run_harness
 
     # The harness forks pools of workers, and ends them by SIGTERM, which a rank only takes note of.

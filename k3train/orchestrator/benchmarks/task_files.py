@@ -40,12 +40,12 @@ def check_tasks(settings: BenchmarksConfig) -> None:
     if spec is None or spec.origin is None:
         raise InputError("benchmarks need lm-evaluation-harness, which is an extra: pip install 'k3train[eval]'")
     own = _own_definitions(settings.include_path)
-    built_in = Path(spec.origin).with_name("tasks")
+    built_in = list(_files(str(Path(spec.origin).with_name("tasks"))))
     for name in settings.tasks:
         definition = next((each for each in own if name in _names_in(each)), None) or _search(built_in, name)
         if definition is None:
             known = [name for each in own for name in _names_in(each)]
-            known += [file.stem.lstrip("_") for file in _files(built_in) if file.suffix == ".yaml"]
+            known += [file.rpartition("/")[2].removesuffix(".yaml").lstrip("_") for file in built_in]
             where = f", nor in a .yaml file of {settings.include_path}" if settings.include_path else ""
             raise InputError(
                 f"lm-evaluation-harness has no task {name}{where}.{did_you_mean(name, set(known) - {name})} "
@@ -74,24 +74,22 @@ def _own_definitions(folder: str | None) -> list[Definition]:
     if not os.path.isdir(folder):
         raise InputError(f"benchmarks.include_path={folder} is not a folder")
     definitions = []
-    for file in _files(Path(folder)):
+    for file in _files(folder):
         try:
-            definitions += [_read(file)] if file.suffix == ".yaml" else []
+            definitions += [_read(Path(file))] if file.endswith(".yaml") else []
         except (OSError, yaml.YAMLError) as error:
             raise InputError(f"the task file {file} cannot be read: {' '.join(str(error).split())}") from None
     return [definition for definition in definitions if _names_in(definition)]
 
 
-def _search(folder: Path, name: str) -> Definition | None:
-    """Returns a definition in `folder` that has `name`. Files and folders that are named like it are read first."""
-
-    def distance(file: Path) -> tuple[bool, bool]:
-        return file.stem.lstrip("_") != name, name.partition("_")[0] not in str(file)
-
-    files = (file for file in _files(folder) if "yaml" in file.name or file.suffix in ("", ".yml"))
-    for file in sorted(files, key=distance):
+def _search(files: list[str], name: str) -> Definition | None:
+    """Returns a definition in `files` that has `name`. The files that are named like it are read first."""
+    endings = f"/{name}.yaml", f"/_{name}.yaml"
+    family = name.partition("_")[0]
+    for file in sorted(files, key=lambda file: (not file.endswith(endings), family not in file)):
         try:
-            definition = _read(file) if name.encode() in file.read_bytes() else {}
+            with open(file, "rb") as stream:
+                definition = _read(Path(file)) if name.encode() in stream.read() else {}
         except (OSError, yaml.YAMLError):
             continue
         if name in _names_in(definition):
@@ -99,10 +97,11 @@ def _search(folder: Path, name: str) -> Definition | None:
     return None
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def _files(folder: str) -> Iterator[str]:
+    """Yields the paths of the task files under `folder`, and of the templates that they may include."""
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(set(folders) - {"__pycache__", ".ipynb_checkpoints"})
-        yield from map(Path(parent).joinpath, sorted(names))
+        yield from (f"{parent}/{name}" for name in sorted(names) if not name.endswith((".py", ".md")))
 
 
 def _read(file: Path, depth: int = 0) -> Definition:
