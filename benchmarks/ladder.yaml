@@ -1,4 +1,4 @@
-# Five widths of an eight-sublayer model, with and without AttnRes, on Python's standard library. It runs on one core.
+# Six widths of an eight-sublayer model, with and without AttnRes, on Python's standard library. It runs on one core.
 extends: tiny
 model:
   num_hidden_layers: 4
@@ -31,3 +31,6 @@ ladder:
   w48:
     model: {hidden_size: 48, intermediate_size: 96, routed_expert_hidden_size: 24, moe_intermediate_size: 24,
             kda_head_dim: 24, qk_nope_head_dim: 24, v_head_dim: 24, q_lora_rank: 24, kv_lora_rank: 24}
+  w64:
+    model: {hidden_size: 64, intermediate_size: 128, routed_expert_hidden_size: 32, moe_intermediate_size: 32,
+            kda_head_dim: 32, qk_nope_head_dim: 32, v_head_dim: 32, q_lora_rank: 32, kv_lora_rank: 32}

@@ -67,6 +67,8 @@ def sweep(
         slurm = belongs_on_slurm(members)
     if json and not (slurm or dry_run):
         raise InputError("--json goes with --slurm or --dry-run, since training here prints its steps")
+    if (gpu or force) and not slurm:
+        raise InputError("--gpu and --force are for jobs on Slurm. Add --slurm, or leave them out.")
     to_start = [member for member in members if member.needs_start]
     options = SubmitOptions(gpu=gpu, force=force)
     warnings = check_members(spec, to_start, options, slurm=slurm)

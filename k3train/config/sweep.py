@@ -64,6 +64,11 @@ class Sweep:
         """The keys that an axis sets."""
         return {setting.key for axis in self.axes.values() for choice in axis for setting in choice.settings}
 
+    @property
+    def grid_keys(self) -> set[str]:
+        """The keys that an axis other than the ladder sets."""
+        return replace(self, axes={key: axis for key, axis in self.axes.items() if key != _LADDER}).varied_keys
+
     def runs(self) -> Iterator[tuple[str, list[Setting]]]:
         """Yields each run's name and settings. All runs of one seed come before those of the next."""
         keys = sorted(self.axes, key=lambda key: (key == _SEED, key != _LADDER))

@@ -89,6 +89,18 @@ def test_a_run_is_known_by_its_settings_whatever_the_grid_calls_it(tmp_path):
     }
 
 
+def test_a_rung_s_layout_may_be_corrected_unless_it_is_what_varies(tmp_path):
+    file = tmp_path / "ladder.yaml"
+    ladder = "extends: tiny\nladder:\n  a: {model.hidden_size: 64}\n  b: {model.hidden_size: %d, train.micro_batch: %d}"
+    file.write_text(ladder % (32, 2))
+    finish(members(tmp_path / "sizes", source=file)["b"])
+    file.write_text(ladder % (32, 4))
+    assert members(tmp_path / "sizes", source=file)["b"].state == "finished"
+    file.write_text(ladder % (64, 4))
+    finish(members(tmp_path / "layouts", source=file)["b"])
+    assert [member.state for member in members(tmp_path / "layouts", source=file).values()] == ["new", "finished"]
+
+
 @pytest.mark.parametrize("change", ["optim.weight_decay=0", "train.steps=30", "model.attn_res=false"])
 def test_a_changed_sweep_never_takes_another_experiment_s_folder(tmp_path, change):
     finish(members(tmp_path, "optim.lr=1e-3,3e-3")["lr-3e-3"])

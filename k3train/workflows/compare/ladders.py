@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from k3train.config.sweep import TOKENS_PER_PARAMETER_TAG
 from k3train.rundir.experiment import is_operational
 from k3train.workflows.compare.results import RunResult, natural_order
 from k3train.workflows.compare.scaling_law import FEWEST_POINTS, Point, ScalingLaw
@@ -127,7 +128,7 @@ def _choose_points(ladder: Ladder, metric: str) -> None:
     """Makes a point of each size and length: the seeds of its best settings."""
     usable = [run for run in ladder.runs if run.final(metric)]
     rivals = 0
-    for same_work in grouped(usable, lambda run: (run.size, run.result.flops)):
+    for same_work in grouped(usable, lambda run: (run.size, _length(run))):
         candidates = [
             (_point(seeds, metric), seeds)
             for seeds in grouped(
@@ -146,6 +147,12 @@ def _choose_points(ladder: Ladder, metric: str) -> None:
         ladder.points = [
             each for index, each in enumerate(every) if all(each[0].loss < other.loss for other, _ in every[:index])
         ]
+
+
+def _length(run: ComparedRun) -> object:
+    """Returns a run's length as it was given, which the rounding to whole steps does not change."""
+    config = run.result.config
+    return config.mlflow.tags.get(TOKENS_PER_PARAMETER_TAG) or config.train.tokens or run.result.flops
 
 
 def _point(runs: Sequence[ComparedRun], metric: str) -> Point:

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FormatStrFormatter, MaxNLocator, NullLocator
 
+from k3train.config import Config
 from k3train.config.phases import tokens_between
 from k3train.errors import InputError
 from k3train.monitoring.format import one_line
@@ -18,12 +19,12 @@ from k3train.monitoring.history import RunHistory
 from k3train.monitoring.report.plots import STYLE
 from k3train.workflows.compare.comparison import Comparison
 from k3train.workflows.compare.ladders import Ladder, grouped
-from k3train.workflows.compare.results import RunResult
+from k3train.workflows.compare.results import RunResult, training_flops
 from k3train.workflows.compare.settings import text_of
 from k3train.workflows.compare.text import multiplier_text
 
 _FORMATS = ("png", "svg", "pdf")
-_CURVE_POINTS = 100
+_CURVE_POINTS = 50
 _MOST_LABELS = 12
 _LONGEST_LABEL = 60
 
@@ -42,13 +43,14 @@ def render(comparison: Comparison, file_format: str) -> bytes:
     with matplotlib.rc_context(STYLE | {"text.parse_math": False}):  # type: ignore[arg-type]
         figure = Figure((12, 4.8), layout="constrained")
         curves, results = figure.subplots(1, 2)
-        if any(ladder.points for ladder in comparison.ladders):
+        has_ladders = any(ladder.points for ladder in comparison.ladders)
+        if has_ladders:
             groups = {ladder.name: [run.result for run in ladder.runs] for ladder in comparison.ladders}
             _draw_laws(results, comparison)
         else:
             groups = _groups_of_seeds(comparison)
             _draw_losses(results, groups, comparison.options.metric)
-        _draw_curves(curves, groups)
+        _draw_curves(curves, groups, by_compute=has_ladders)
         if any(" not comparable" in note for note in comparison.notes):
             figure.supxlabel("These validation losses are not comparable. k3 compare says why.", color="#d9453d")
         stream = io.BytesIO()
@@ -70,27 +72,47 @@ def _label(text: str) -> str:
     return one_line(text, _LONGEST_LABEL).lstrip("_")  # A legend leaves out a label that begins with _.
 
 
-def _draw_curves(axes: Axes, groups: dict[str, list[RunResult]]) -> None:
+def _draw_curves(axes: Axes, groups: dict[str, list[RunResult]], *, by_compute: bool) -> None:
+    """Draws the training losses against tokens or, so that the sizes of a ladder lie apart, against compute."""
     for index, (name, results) in enumerate(groups.items()):
         for result in results:
             label = _label(name) if result is results[0] else None
-            axes.plot(*_curve(result), color=f"C{index}", linewidth=1, alpha=0.8, label=label)
+            steps, losses = _curve(result)
+            work = training_flops if by_compute else _tokens
+            xs = [work(result.config, step) or np.nan for step in steps]
+            axes.plot(xs, losses, color=f"C{index}", linewidth=1, alpha=0.8, label=label)
     axes.set(title="Training loss", xlabel="Tokens", ylabel="loss")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    if by_compute:
+        _use_compute_axis(axes)
     axes.grid()
     if len(groups) <= _MOST_LABELS:
         axes.legend(loc="upper right")
 
 
+def _tokens(config: Config, step: int) -> float | None:
+    return tokens_between(config, until=step)
+
+
+def _use_compute_axis(axes: Axes) -> None:
+    axes.set(xscale="log", xlabel="Training FLOPs")
+    low, high = axes.get_xlim()
+    factors = (1,) if high > 300 * low else (1, 2, 5)
+    ticks = [factor * 10.0**power for power in range(40) for factor in factors]
+    axes.set_xticks([tick for tick in ticks if low <= tick <= high] or [low, high])
+    axes.xaxis.set_major_formatter(FormatStrFormatter("%.2g"))
+    axes.xaxis.set_minor_locator(NullLocator())
+
+
 def _curve(result: RunResult) -> tuple[list[int], list[float]]:
-    """Returns a run's tokens and losses, as means over stretches of steps. Steps that were undone are left out."""
+    """Returns a run's steps and losses, as means over stretches of steps. Steps that were undone are left out."""
     history = RunHistory(result.run).update()
     rerun, undone = history.rerun_and_undone()
     rows = np.flatnonzero(~rerun & ~undone & np.isfinite(history.columns["loss"]))
     stretches = np.array_split(rows, min(len(rows), _CURVE_POINTS)) if len(rows) else []
     steps = [round(float(history.columns["step"][stretch].mean())) for stretch in stretches]
     losses = [float(history.columns["loss"][stretch].mean()) for stretch in stretches]
-    return [tokens_between(result.config, until=step) for step in steps], losses
+    return steps, losses
 
 
 def _draw_losses(axes: Axes, groups: dict[str, list[RunResult]], metric: str) -> None:
@@ -109,17 +131,11 @@ def _draw_laws(axes: Axes, comparison: Comparison) -> None:
     metric = comparison.options.metric
     for index, ladder in enumerate(comparison.ladders):
         _draw_ladder(axes, ladder, metric, f"C{index}")
-    axes.set(title="Loss against compute, with 95% intervals", xscale="log", yscale="log")
-    axes.set(xlabel="Training FLOPs", ylabel=metric)
-    low, high = axes.get_xlim()
-    is_wide = high > 100 * low
-    ticks = [factor * 10.0**power for power in range(40) for factor in ((1,) if is_wide else (1, 2, 5))]
-    axes.set_xticks([tick for tick in ticks if low <= tick <= high] or [low, high])
-    axes.xaxis.set_major_formatter(FormatStrFormatter("%.2g"))
+    axes.set(title="Loss against compute, with 95% intervals", yscale="log", ylabel=metric)
+    _use_compute_axis(axes)
     axes.yaxis.set_major_locator(MaxNLocator(8))
     axes.yaxis.set_major_formatter(FormatStrFormatter("%.4g"))
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_minor_locator(NullLocator())
+    axes.yaxis.set_minor_locator(NullLocator())
     axes.grid()
     if len(comparison.ladders) <= _MOST_LABELS:
         axes.legend(loc="upper right")

@@ -35,7 +35,7 @@ _SHORT_LOG_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class RunResult:
-    """Where a run stands. `sweep` is the folder under which it was found, or None if it was named itself."""
+    """Where a run stands. `sweep` is the folder that holds it, or None if the run was named itself."""
 
     run: RunDir
     sweep: str | None
@@ -79,7 +79,7 @@ def read_results(paths: Sequence[str]) -> tuple[list[RunResult], list[str]]:
         if not inside:
             raise InputError(f"{folder} {'is no run, and holds none' if folder.exists() else 'does not exist'}")
         for each in inside:
-            found.setdefault(os.path.realpath(each), (RunDir(each), None if each == folder else str(folder)))
+            found.setdefault(os.path.realpath(each), (RunDir(each), None if each == folder else str(each.parent)))
     jobs = set()
     for run, _ in found.values():
         with suppress(OSError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -12,7 +13,6 @@ from typing import Any
 from k3train.checkpoint.store.pretrained import load_config
 from k3train.config import Config
 from k3train.config.flops import parameters
-from k3train.config.private import without_indices
 from k3train.config.serialize import as_written, describe, differences, escape, flatten
 from k3train.config.sweep import TOKENS_PER_PARAMETER, TOKENS_PER_PARAMETER_TAG, Sweep
 from k3train.config.yaml_reader import Setting
@@ -64,14 +64,19 @@ def members_of(sweep: Sweep) -> list[Member]:
     `InputError` if a new run's name is that of another experiment.
     """
     folder = folder_of(sweep)
-    varied = {without_indices(key) for key in sweep.varied_keys}
     held = _held_runs(folder)
+    wanted = []
+    for name, settings in sweep.runs():
+        with errors_naming(name):
+            wanted.append((name, settings, _load(sweep, folder / name, settings)))
+    # A rung's layout may be corrected later, unless the layout is all that tells the rungs apart.
+    varied = sweep.grid_keys
+    if len({repr(_identity(config, varied)) for _, _, config in wanted}) < len(wanted):
+        varied = sweep.varied_keys
     held_settings = {name: _identity(member.config, varied) for name, member in held.items()}
     members = []
     seen: dict[str, dict[str, Any]] = {}
-    for name, settings in sweep.runs():
-        with errors_naming(name):
-            config = _load(sweep, folder / name, settings)
+    for name, settings, config in wanted:
         identity = _identity(config, varied)
         if twin := next((other for other in seen if seen[other] == identity), None):
             raise InputError(f"the runs {twin} and {name} would have the same settings. Leave one of them out.")
@@ -103,11 +108,13 @@ def _held_runs(folder: Path) -> dict[str, Member]:
 
 
 def _identity(config: Config, varied: set[str]) -> dict[str, Any]:
-    """Returns the settings that tell a sweep's runs apart: what is learnt, for how long, and whatever else varies."""
+    """Returns the settings that tell a sweep's runs apart: what is learnt, for how long, and what is `varied`."""
+    # A list is one value, so a key within it stands for all of it.
+    wholes = {re.sub(r"\.\d+(\..*)?$", "", key) for key in varied}
     return {
         key: value
         for key, value in flatten(as_written(config)).items()
-        if not is_operational(key) or key == "train.steps" or (key in varied and not key.startswith("mlflow."))
+        if not is_operational(key) or key == "train.steps" or (key in wholes and not key.startswith("mlflow."))
     }
 
 
