@@ -49,10 +49,10 @@ class Uneven(k3train.Environment):
 # The k3 command, printing its progress after every wave.
 K3_WITH_PROGRESS = """
 import runpy
-from k3train.workflows import eval_rollouts
+from k3train.monitoring import progress
 
-assert eval_rollouts._PROGRESS_SECONDS
-eval_rollouts._PROGRESS_SECONDS = 0
+assert progress._FIRST_LINE_SECONDS and progress._SECONDS_BETWEEN_LINES
+progress._FIRST_LINE_SECONDS = progress._SECONDS_BETWEEN_LINES = 0.2
 runpy.run_module("k3train", run_name="__main__")
 """
 
