@@ -15,7 +15,6 @@ from k3train.errors import EXIT_BAD_INPUT, InputError, K3Error
 from k3train.launch.activity import RunActivity, quick_activity
 from k3train.launch.change_checks import NeedsNewJob, changed_keys, check_change, fit_to_job
 from k3train.launch.slurm.code_snapshot import CodeSnapshot
-from k3train.monitoring.provenance import code_digest
 from k3train.monitoring.shared_database import database_warnings
 from k3train.oncall.polling import poll
 from k3train.oncall.run_warnings import RECENT_EVENTS
@@ -55,7 +54,7 @@ def request(
     if not (code.takes_changes if code else _supervisor_takes_changes(run, activity)):
         resume = _resume_command(run, overrides, *(["--new-code"] if code else []))
         raise InputError(f"the run's own k3train has no k3 change. {_stop_and(run, resume)}")
-    if code and code.k3train_digest() != code_digest():
+    if code and code.has_other_k3train:
         flags = [*(["--now"] if now else []), *(["--force"] if force else []), *([f"--gpu={gpu}"] if gpu else [])]
         return _hand_over(run, code, [*overrides, *flags], warn)
     try:

@@ -117,6 +117,11 @@ class CodeSnapshot:
         """Whether its k3train has ``k3 change``."""
         return (self.folder / PACKAGE.name / "rundir" / "changes.py").is_file()
 
+    @property
+    def has_other_k3train(self) -> bool:
+        """Whether its k3train is not the one that runs. One that was edited in place is still itself."""
+        return self.k3train_digest() != code_digest() and not self.folder.samefile(PACKAGE.parent)
+
     def k3train_digest(self) -> str:
         """Returns the digest of its k3train alone, as `code_digest` gives it."""
         file = self.folder / _K3TRAIN_DIGEST_FILE

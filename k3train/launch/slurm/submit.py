@@ -146,7 +146,7 @@ class Submission:
         """Decides which k3train and which text of the user's modules the job runs."""
         last = None if new_code else CodeSnapshot.of_last_job(self._run)
         has_trained = self._run.metrics.size() > 0 or read_parent(self._run) is not None
-        self.own_code = last if last and has_trained and last.k3train_digest() != code_digest() else None
+        self.own_code = last if last and has_trained and last.has_other_k3train else None
         keeps_user_code = has_trained or self._intent == Intent.RESUME
         self._kept_user_folder = last.user_folder if last and keeps_user_code else None
 
