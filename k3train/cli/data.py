@@ -192,6 +192,8 @@ class _RowSelection:
 
 def _show_batch(run: str, step: int, attempt: int | None, selection: _RowSelection, json: bool) -> None:
     from k3train.oncall.inspect_batch import PastBatch
+    from k3train.rundir import RunDir
+    from k3train.rundir.parent import read_parent
 
     batch = PastBatch(run, step, attempt)
     summary = batch.summary
@@ -203,6 +205,8 @@ def _show_batch(run: str, step: int, attempt: int | None, selection: _RowSelecti
         print("]}")
         return
     origin = f"as attempt {summary['attempt']} had it" if summary["attempt"] else "which has not run yet"
+    if (parent := read_parent(RunDir(run))) and step <= parent.step:
+        origin = f"as its parent {parent.name} had it"
     sizes = f"{summary['global_batch']} rows of {summary['seq_len']:,} tokens, {summary['targets']:,} targets"
     say(f"step {step}, {origin}: {sizes}, hash {summary['batch_hash']}")
     for source in summary["sources"]:
