@@ -46,7 +46,7 @@ class Uneven(k3train.Environment):
     def verify(self):
         return self.state / (self.state != 3)
 """
-# The k3 command, printing its progress after every wave.
+# The k3 command, printing its progress often.
 K3_WITH_PROGRESS = """
 import runpy
 from k3train.monitoring import progress
