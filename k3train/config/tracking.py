@@ -45,6 +45,8 @@ def _check_tags(tags: dict[str, str]) -> dict[str, str]:
                 f"cannot have the name {name[:_LONGEST_TAG_NAME]!r}: MLflow takes up to {_LONGEST_TAG_NAME} letters, "
                 "digits, spaces, _ and -, with single dots or slashes between them"
             )
+        if any(part.isdigit() for part in name.split(".")):  # A saved config would read it as the index of a list.
+            raise ValueError(f"cannot have the name {name}: a name, or a part of it between dots, cannot be a number")
         if len(value) > _LONGEST_TEXT:
             raise ValueError(f"has {len(value):,} characters in {name}, and the limit is {_LONGEST_TEXT:,}")
     return tags

@@ -68,6 +68,8 @@ def _save_for_parents_release(point: BranchPoint, run: RunDir, config: Config) -
     if point.run and point.attempt:
         with suppress(*UNREADABLE):
             known = locate(attempt_folder(point.run, point.attempt) / "config.json").read_json()
+    elif point.run:  # The snapshot is that of the parent's last job, which reads this file.
+        known = yaml.safe_load(point.run.config_file.read_bytes())
     values, parents = (yaml.safe_load(as_public_yaml(each)) for each in (config, point.config))
     text = yaml.safe_dump(_without_new_keys(values, parents, known), sort_keys=False, allow_unicode=True, width=120)
     locate(run.config_file).write_bytes(text.encode())

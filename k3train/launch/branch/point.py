@@ -16,7 +16,7 @@ from k3train.errors import InputError, some
 from k3train.rundir import RunDir
 from k3train.rundir.events import Ready
 from k3train.rundir.jobs import last_job
-from k3train.rundir.lease import attempt_folder, latest_number
+from k3train.rundir.lease import attempt_folder
 from k3train.rundir.parent import check_finished
 from k3train.rundir.rollbacks import RollbackHistory, current_metrics_record
 from k3train.storage import StoragePath, locate
@@ -27,7 +27,7 @@ class BranchPoint:
     """A checkpoint to branch from, in the run directory, ``checkpoint.remote`` or ``rolled-back-N`` folder at `path`.
 
     Without `step` it is the newest that outlasts the job. `config` is the one with which the parent made the next
-    step, or will make it. `attempt` is the start of the parent that had that config.
+    step, or will make it. `attempt` is the start of the parent that made it, if there is one.
     """
 
     def __init__(self, path: str, step: int | None, inform: Callable[[str], None]) -> None:
@@ -92,13 +92,13 @@ class BranchPoint:
         return f" A rollback has left one behind: k3 branch {found[-1].parent} --step {step}" if found else ""
 
     def _next_settings(self) -> tuple[int | None, dict[str, Any]]:
-        """Returns the attempt that made the next step or will make it, and its config.
+        """Returns the attempt that made the next step, if any has, and that step's config.
 
-        They differ from the checkpoint's if the parent was resumed at this very step, with changes.
+        That differs from the checkpoint's if the parent was resumed at this very step, with changes.
         """
         run = self.catalog.run
         if run and current_metrics_record(run).get("step", 0) <= self.step:
-            return latest_number(run) or None, as_dict(run.config())
+            return None, as_dict(run.config())
         # Each attempt after the last that began at or before the checkpoint went on from that one's steps.
         starts = (ready for ready in run.events_of(Ready) if ready.step <= self.step) if run else iter(())
         if run and (ready := next(starts, None)):

@@ -31,6 +31,8 @@ def test_a_branch_of_a_job_is_a_job_that_runs_the_parents_code(cluster, tmp_path
     (tmp_path / "checkout/k3train/edited.py").touch()
     edited = {"env": OVER_THE_FABRIC | {"PYTHONPATH": str(tmp_path / "checkout")}, "cwd": tmp_path}
     assert f"{new}/code/{code}" in k3(*command, "--dry-run", **edited).stdout and not new.exists()
+    at_the_end = k3("branch", parent, f"run.dir={new}", "train.steps=6", "--dry-run", **edited)
+    assert f"{new}/code/{code}" in at_the_end.stdout
     said = k3(*command, "slurm.options.hold=true", **edited)
     assert "submitted job" in said.stdout and "the run's own k3train" in said.stderr
     shutil.rmtree(parent)

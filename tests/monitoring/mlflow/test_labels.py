@@ -24,11 +24,12 @@ def no_report(monkeypatch):
     [
         ("mlflow.tags.k3.id=1", "reserved"),
         ("mlflow.tags.a%b=1", "cannot have the name 'a%b'"),
+        ("mlflow.tags={a: x, 2024: y}", "cannot be a number"),
         ("mlflow.tags=[a,b]", "as in mlflow.tags.team=pretraining"),
         (f"mlflow.tags.a={'x' * 4001}", "4,001 characters in a"),
         ("mlflow.notes=a\x1bb", "printable"),
     ],
-    ids=["reserved", "name", "list", "long", "control"],
+    ids=["reserved", "name", "number", "list", "long", "control"],
 )
 def test_what_mlflow_would_refuse_is_refused_at_once(override, message):
     with pytest.raises(ValueError, match=message):
