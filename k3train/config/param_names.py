@@ -18,18 +18,18 @@ def tensor_names(model: ModelConfig) -> list[str]:
     return list(parameter_specs(model))
 
 
-def _matching(key: str, patterns: tuple[str, ...], hf_names: dict[str, str], adjective: str) -> set[str]:
-    """Returns the tensors of `hf_names` that any of `patterns` matches, and refuses a pattern that matches none.
+def matching_names(key: str, patterns: tuple[str, ...], aliases: dict[str, str], adjective: str) -> set[str]:
+    """Returns the tensors of `aliases` that any of `patterns` matches, and refuses a pattern that matches none.
 
-    A pattern matches any run of whole dotted parts, of our name or of the Hugging Face name. `key` is the setting that
-    the patterns are from and `adjective` describes the tensors, both for the error message.
+    A pattern matches any run of whole dotted parts, of our name or of its alias, such as the Hugging Face name. `key`
+    is the setting that the patterns are from and `adjective` describes the tensors, both for the error message.
     """
     matching = set()
     for pattern in patterns:
         matches = re.compile(fnmatch.translate(f"*.{pattern.strip('. ')}.*")).match
-        found = {name for name, hf_name in hf_names.items() if matches(f".{name}.") or matches(f".{hf_name}.")}
+        found = {name for name, alias in aliases.items() if matches(f".{name}.") or matches(f".{alias}.")}
         if not found:
-            parts = sorted({part for pair in hf_names.items() for name in pair for part in name.split(".")})
+            parts = sorted({part for pair in aliases.items() for name in pair for part in name.split(".")})
             near = difflib.get_close_matches(pattern, parts, n=1)
             hint = f"Did you mean {near[0]}?" if near else "A pattern is such as experts, layers.3 or self_attn.*_proj."
             raise ValueError(f"{key} has {pattern!r}, which fits none of the {adjective} tensors. {hint}")
@@ -50,8 +50,8 @@ def frozen_names(model: ModelConfig, freeze: tuple[str, ...], unfreeze: tuple[st
         return frozenset()
     specs = parameter_specs(model)
     hf_names = {name: spec.hf_name for name, spec in specs.items()}
-    frozen = _matching("train.freeze", freeze, hf_names, "model's")
-    frozen -= _matching("train.unfreeze", unfreeze, {name: hf_names[name] for name in frozen}, "frozen")
+    frozen = matching_names("train.freeze", freeze, hf_names, "model's")
+    frozen -= matching_names("train.unfreeze", unfreeze, {name: hf_names[name] for name in frozen}, "frozen")
     if all(name in frozen or spec.is_buffer for name, spec in specs.items()):
         raise ValueError("train.freeze leaves no weight to train. Name some in train.unfreeze.")
     return frozenset(frozen)

@@ -6,7 +6,7 @@ login node.
 
 To add a parameter, add it to its module in `k3train.model` and to the function below that has the module's name. `K3`
 compares itself with the table when it is built, and raises an error that names any difference. Entries are in the
-order of `K3.state_dict()`, which is also their order in exported files.
+order of `K3.state_dict()`, which is also their order in exported files. `lora_parameters.py` adds LoRA's entries.
 
 K3's own division of the parameters between Muon and AdamW is unpublished. docs/model.md summarizes this one.
 """
@@ -39,7 +39,7 @@ class Init(Enum):
     NORMAL = auto()  # N(0, initializer_range²).
     ZEROS = auto()
     ONES = auto()
-    CONVOLUTION = auto()  # Uniform in ±1/√taps.
+    UNIFORM = auto()  # Uniform in ±1/√(the last dimension).
     STEP_BIAS = auto()  # The bias of KDA's decay gate, drawn as Mamba-2 draws its dt_bias.
     PASS_LAST_INPUT = auto()  # [0 … 0 I]: the output is the last part of the input.
 
@@ -60,6 +60,9 @@ class ParameterSpec:
         float32: Whether it stays in float32 in a model of lower precision, both in memory and in files.
         hf_name: Its name in the Hugging Face format. A stack is stored there as one matrix for each expert.
         hf_padded_length: The length to which the release pads this vector with zeros, or 0.
+        adapts: For A or B of a LoRA adapter, the name of the matrix that it adapts.
+        packed: Whether it is a stack in MXFP4, as bytes. A row has its 4-bit values and then their scales, and `shape`
+            counts those bytes.
     """
 
     shape: tuple[int, ...]
@@ -71,6 +74,8 @@ class ParameterSpec:
     float32: bool = False
     hf_name: str = ""
     hf_padded_length: int = 0
+    adapts: str = ""
+    packed: bool = False
 
     @property
     def is_expert_stack(self) -> bool:
@@ -108,7 +113,7 @@ def _nested(prefix: str, specs: Specs, hf_prefix: str | None = None) -> Specs:
 
 def _kda_core(config: ModelConfig) -> Specs:
     channels = config.kda_num_heads * config.kda_head_dim
-    convolution = ParameterSpec((channels, 1, config.short_conv_kernel_size), Split.OUTPUTS, init=Init.CONVOLUTION)
+    convolution = ParameterSpec((channels, 1, config.short_conv_kernel_size), Split.OUTPUTS, init=Init.UNIFORM)
     specs = {
         "A_log": ParameterSpec(
             (config.kda_num_heads,), Split.OUTPUTS, init=Init.ZEROS, hf_padded_length=config.kda_head_dim

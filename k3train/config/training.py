@@ -24,6 +24,7 @@ from k3train.config.fields import (
     Tokens,
     listed,
 )
+from k3train.config.lora import LoraConfig
 from k3train.config.plugins import PluginConfig, Plugins
 
 
@@ -96,6 +97,8 @@ class TrainConfig(Section):
     """[Patterns](posttraining.md#freezing) for the tensors that are not trained."""
     unfreeze: Annotated[tuple[Line, ...], BeforeValidator(listed)] = ()
     """Patterns for exceptions to `freeze`."""
+    lora: LoraConfig = Field(default_factory=LoraConfig)
+    """[Low-rank adapters](lora.md), which are trained in place of the model."""
     mtp_loss_weight: Real = 0.1
     """The weight of the MTP layer's loss, in a model that has that layer."""
     eval_every_steps: Positive | None = 1000

@@ -15,7 +15,9 @@ import numpy as np
 import torch
 
 from k3train.config import ModelConfig
-from k3train.config.parameters import Init, parameter_specs
+from k3train.config.lora import LoraConfig
+from k3train.config.lora_parameters import specs_with_lora
+from k3train.config.parameters import Init
 from k3train.model.shard import TensorShard
 
 _TILE = (32, 1024)  # Rows and columns.
@@ -24,9 +26,11 @@ Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
 
 @torch.no_grad()
-def initialize(shards: Mapping[str, TensorShard], config: ModelConfig, seed: int) -> None:
+def initialize(
+    shards: Mapping[str, TensorShard], config: ModelConfig, seed: int, lora: LoraConfig | None = None
+) -> None:
     """Fills each shard with its part of the initial value that the table of parameters gives its tensor."""
-    specs = parameter_specs(config)
+    specs = specs_with_lora(config, lora)
     for name, shard in shards.items():
         init = specs[name].init
         if init is Init.ZEROS:
@@ -44,8 +48,9 @@ def initialize(shards: Mapping[str, TensorShard], config: ModelConfig, seed: int
 def _distribution(init: Init, shape: tuple[int, ...], config: ModelConfig) -> Draw:
     if init is Init.STEP_BIAS:
         return _step_bias
-    if init is Init.CONVOLUTION:
-        # PyTorch's default for a convolution. At a matrix's scale, KDA's output would start below its norm's ε.
+    if init is Init.UNIFORM:
+        # PyTorch's default for a convolution, and PEFT's for an adapter's A. With convolutions at a matrix's scale,
+        # KDA's output would start below its norm's ε.
         bound = shape[-1] ** -0.5
         return lambda generator, size: generator.uniform(-bound, bound, size)
     return lambda generator, size: generator.standard_normal(size, np.float32) * config.initializer_range
