@@ -20,6 +20,8 @@ from k3train.config.fields import (
     listed,
 )
 from k3train.config.judge import JudgeConfig
+from k3train.config.lora import LoraConfig
+from k3train.config.lora_checks import check_lora
 from k3train.config.memory import MemoryConfig
 from k3train.config.optim import OptimConfig
 from k3train.config.parallel import KernelsConfig, ParallelConfig
@@ -112,6 +114,25 @@ class Config(Section):
         frozen_names(self.model, self.train.freeze, self.train.unfreeze)  # It raises if a pattern matches nothing.
         return self
 
+    @model_validator(mode="after")
+    def _can_adapt(self) -> Self:
+        check_lora(self)
+        return self
+
+    @property
+    def always_has_qat(self) -> bool:
+        """Whether every step of the run is quantization-aware."""
+        by_phase = [self.train.qat if phase.qat is None else phase.qat for phase in self.stages]
+        return all(by_phase or [self.train.qat])
+
+    @property
+    def lora(self) -> LoraConfig | None:
+        """``train.lora`` with `packed_base` decided, or None in a run without adapters."""
+        lora = self.train.lora
+        if not lora.rank:
+            return None
+        return lora.model_copy(update={"packed_base": self.always_has_qat}) if lora.packed_base is None else lora
+
     @property
     def steps_before_draft(self) -> int:
         """The number of steps that train the whole model before the tuning of its draft begins."""
@@ -120,6 +141,8 @@ class Config(Section):
     @property
     def frozen(self) -> frozenset[str]:
         """The names of the tensors that no step changes. RL uses neither the MTP layer nor the vision tower."""
+        if self.train.lora.rank:
+            return frozenset(tensor_names(self.model))
         unused = (n for n in tensor_names(self.model) if n.startswith(("mtp.", "vision."))) if self.rl.tasks else ()
         chosen = frozen_names(self.model, self.train.freeze, self.train.unfreeze).union(unused)
         return chosen | frozen_backbone(self.model) if self.draft.tune and not self.steps_before_draft else chosen

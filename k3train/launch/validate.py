@@ -20,6 +20,7 @@ from k3train.config.deepep_checks import check_deepep
 from k3train.config.errors import known_keys
 from k3train.config.float8 import check_torchao
 from k3train.config.loader import from_dict
+from k3train.config.lora_checks import check_base
 from k3train.config.parallel_checks import check_layout, ranks_per_node_asked
 from k3train.config.serialize import describe, differences
 from k3train.data.manifest import TokenizerInfo
@@ -201,6 +202,12 @@ def _unused_settings(config: Config) -> dict[str, str | None]:
     unused_if(not model.vision, "without a vision tower", "memory.vision")
     unused_if(not model.attn_res, "with model.attn_res=false", "model.attn_res_block_size")
     unused.update(_unused_in_rl(config))
+    lora_keys = ("train.lora.alpha", "train.lora.targets", "train.lora.packed_base")
+    unused_if(not config.lora, "without train.lora.rank", *lora_keys)
+    muon_keys = ("optim.momentum", "optim.nesterov", "optim.newton_schulz_steps")
+    unused_if(config.lora, "with train.lora, whose adapters AdamW updates", *muon_keys)
+    unused_if(config.lora and config.optim.qk_clip, "on the frozen base of train.lora", "optim.qk_clip")
+    unused_if(config.lora and config.train.balancing != "off", "on the frozen base of train.lora", "train.balancing")
     unused_if(
         not config.draft.tune, "without draft.tune=true", "draft.unroll", "draft.pretrain_steps", "model.draft_blocks"
     )
@@ -255,6 +262,7 @@ def check_pretrained(config: Config, tokenizer: TokenizerInfo) -> None:
         raise InputError(
             f"the config changes the model of model.pretrained={config.model.pretrained}: {describe(changes)}"
         )
+    check_base(config, source)
     own = pretrained.trained_with
     name = pretrained.tokenizer_name()
     if own is None and name:
