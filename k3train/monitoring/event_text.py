@@ -217,6 +217,11 @@ def _training_line(event: Event) -> str | None:
         case events.RolloutsRestarted():
             prompts = f"{event.prompts} {_plural(event.prompts, 'prompt')}"
             return f"the paused rollouts of {prompts} start again in step {event.step}: {event.reason}"
+        case events.EngineDown():
+            outcome = "Its rollouts go on at the others, or wait for one"
+            return f"warning: the engine at {event.url} is down: {event.reason}. {outcome}"
+        case events.EngineBack():
+            return f"the engine at {event.url} is up, with the current weights"
     return None
 
 
@@ -247,7 +252,7 @@ def _step_range_of(event: events.Recurring) -> str:
 
 
 def topic_of(event: Event) -> tuple[str, str | None]:
-    """Returns a key that is equal for an event and its repeats: its kind, and its tier, node, domain or sink."""
+    """Returns a key that is equal for an event and its repeats: its kind, and its tier, node, domain, URL or sink."""
     match event:
         case events.SaveFailed() | events.PruneFailed():
             return event.kind, event.tier
@@ -255,6 +260,8 @@ def topic_of(event: Event) -> tuple[str, str | None]:
             return event.kind, event.node
         case events.EnvironmentFailed():
             return event.kind, event.domain
+        case events.EngineDown() | events.EngineBack():
+            return event.kind, event.url
         case SinkFailed():
             return event.kind, event.sink
     return event.kind, None

@@ -76,6 +76,10 @@ _RL_NAMES = {
     "judge_first_wins": "judge/first_wins",
     "generated_tokens": "data/generated_tokens",
     "rollout_seconds": "speed/rollout_seconds",
+    "engine_replicas": "engine/replicas",
+    "engine_cache_use": "engine/cache_use",
+    "engine_failed_requests": "engine/failed_requests",
+    "engine_update_seconds": "engine/update_seconds",
 }
 METRIC_NAMES = _TRAINING_NAMES | _RL_NAMES
 # For the keys "reward/DOMAIN" and so on, of an RL run with several domains.

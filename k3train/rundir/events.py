@@ -591,6 +591,21 @@ class RolloutsRestarted(Event, kind="rollouts_restarted"):
     reason: str
 
 
+class EngineDown(Event, kind="engine_down"):
+    """The engine's replica at `url` is down, and its rollouts go on at the others."""
+
+    step: int
+    url: str
+    reason: str
+
+
+class EngineBack(Event, kind="engine_back"):
+    """A replica that was down serves again, with the current weights."""
+
+    step: int
+    url: str
+
+
 # Benchmarks. These may follow the run's end.
 
 
