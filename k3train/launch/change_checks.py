@@ -7,10 +7,11 @@ from contextlib import suppress
 
 from k3train.checkpoint.store.resume_checks import check_continues, check_same_tokenizer
 from k3train.config import Config
-from k3train.config.deferred import MARKER
-from k3train.config.parallel_checks import fit_to_ranks, world_size
+from k3train.config.deferred import MARKER, texts_in
+from k3train.config.parallel_checks import check_layout, fit_to_ranks, world_size
+from k3train.config.private import SHELL_KEYS, lies_under
 from k3train.config.secrets import without_credentials
-from k3train.config.serialize import as_dict
+from k3train.config.serialize import as_dict, as_written
 from k3train.data.sources import check_sources, data_warnings, named_sources, prepared
 from k3train.errors import InputError, some
 from k3train.launch.activity import RunActivity
@@ -74,7 +75,7 @@ def check_change(old: Config, new: Config, now: RunActivity, *, gpu: str | None,
     with user_code.importing_from(code.user_folder if code else None):
         if any(key.startswith(("mlflow.", "alerts.")) for key in keys):
             check_mlflow_and_webhook(new)
-        warnings += check_run(new, Intent.RESUME).warnings
+        warnings += _check_as_resume(new)
     if any(key.startswith("benchmarks.") for key in keys):
         check_side_job(new, on_slurm=now.job is not None)
     warnings += config_warnings_for(new)
@@ -87,6 +88,19 @@ def check_change(old: Config, new: Config, now: RunActivity, *, gpu: str | None,
         for _, path in named_sources(new):
             prepared(path)
     return warnings
+
+
+def _check_as_resume(config: Config) -> list[str]:
+    """Does `check_run`, as far as that needs none of a colleague's private values. Returns warnings."""
+    texts = texts_in("", as_written(config))
+    unknown = [key for key, text in texts.items() if MARKER.search(text) and not lies_under(key, SHELL_KEYS)]
+    if not unknown:
+        return check_run(config, Intent.RESUME).warnings
+    if any(key.startswith("rl.") for key in unknown):
+        check_layout(config)
+    else:
+        check_run(config, Intent.RESUME, in_job=True)
+    return [f"{some(unknown)} is private to a colleague, so some checks are left to the job"]
 
 
 def _check_steps_so_far(run: RunDir, old: Config, new: Config) -> None:

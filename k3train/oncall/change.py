@@ -48,15 +48,18 @@ def request(
     old = changes.planned_config(run)
     new = resolve(run, overrides) if overrides else old
     keys = changed_keys(old, new)
-    if not activity.is_active:
-        return _change_idle_run(run, overrides, new, keys, activity, warn)
     code = CodeSnapshot.of_last_job(run) if activity.job else None
+    if code and code.takes_changes and code.has_other_k3train:
+        flags = [*(["--now"] if now else []), *(["--force"] if force else []), *([f"--gpu={gpu}"] if gpu else [])]
+        return _hand_over(run, code, [*overrides, *flags], warn)
+    if not activity.is_active:
+        answer = _change_idle_run(run, overrides, new, keys, activity, warn)
+        if code and not code.takes_changes:
+            warn("the run's own k3train has no run.group, so its next k3 resume needs --new-code")
+        return answer
     if not (code.takes_changes if code else _supervisor_takes_changes(run, activity)):
         resume = _resume_command(run, overrides, *(["--new-code"] if code else []))
         raise InputError(f"the run's own k3train has no k3 change. {_stop_and(run, resume)}")
-    if code and code.has_other_k3train:
-        flags = [*(["--now"] if now else []), *(["--force"] if force else []), *([f"--gpu={gpu}"] if gpu else [])]
-        return _hand_over(run, code, [*overrides, *flags], warn)
     try:
         new = fit_to_job(old, new)
         keys = changed_keys(old, new)
@@ -84,7 +87,7 @@ def cancel(run: RunDir, warn: Notify) -> dict[str, Any]:
     """Withdraws the changes that wait. Returns `describe_pending`, with those under ``cancelled``."""
     _check_access(run)
     is_active = quick_activity(run).is_active
-    cancelled = []
+    cancelled: list[changes.Change] = []
     for change in reversed(changes.pending(run)):
         if change.on_trial and is_active:
             continue

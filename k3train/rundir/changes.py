@@ -50,7 +50,7 @@ class Change:
 
 def settings_of(config: Config) -> dict[str, Any]:
     """Returns a config's values in the form in which a `Change` has them."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, section in as_dict(config).items():
         is_section = isinstance(section, dict)
         settings |= {f"{name}.{key}": value for key, value in section.items()} if is_section else {name: section}

@@ -77,6 +77,16 @@ def test_changes_compose_can_be_cancelled_and_keep_their_secrets(live):
     assert changes.planned_config(live) == saved and live.requests() == []
 
 
+def test_a_colleague_who_lacks_the_private_values_can_change_other_settings(live):
+    live.save_config(resumed_config(live, [FRAGILE]))
+    (live.path / f"private-{os.getuid()}.json").unlink()
+    with pytest.warns(UserWarning, match="private to a colleague"):
+        answer = k3train.Run(live.path).change(["optim.lr=2e-3"])
+    assert answer["pending"][0]["changes"] == {"optim.lr": [1e-3, 2e-3]}
+    with pytest.raises(ValueError, match="global_batch=3"):
+        k3train.Run(live.path).change(["train.global_batch=3"])
+
+
 def test_a_resume_takes_the_pending_changes_before_its_own(live):
     k3train.Run(live.path).change(["optim.lr=2e-3", "checkpoint.keep=7"])
     live.lease.release("stopped", None)

@@ -69,7 +69,7 @@ def test_a_colleague_takes_over_a_job_that_only_its_owner_can_cancel(cluster, te
             assert "stopped" in alice.k3("stop", run)
             assert "removed step" in alice.k3("checkpoint", "prune", run, "--keep=1") and len(saved_steps(run)) == 1
             assert held not in {event["job"] for event in events(run, "start")}
-            files = sorted(str(file) for file in run.rglob("*") if file.is_file())
+            files = sorted(str(file) for file in run.rglob("*") if file.is_file() and not file.is_symlink())
             assert sorted(alice.readable_in(run)) == sorted(bob.readable_in(run)) == files
             assert team.eve.readable_in(run) == []
         finally:
