@@ -1,0 +1,71 @@
+"""The ``rl.engine`` section. Its URLs are saved with the run, so the key comes from an environment variable."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from k3train.config.fields import Count, Line, Positive, PositiveReal, Section, Share, listed
+
+_KEY_FIX = "Export the key, and give rl.engine.key_variable the name of its variable"
+
+
+class EngineConfig(Section):
+    """The vLLM servers that sample in place of the trainer. URLs alone are short for ``{urls: URLS}``."""
+
+    urls: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    """The running vLLM servers that [do the sampling](engines.md), such as `http://host:8000`: one for each replica."""
+    key_variable: Line = "VLLM_API_KEY"
+    """The environment variable that holds their key."""
+    max_staleness: Count | None = None
+    """No token is trained on more than this many updates after it was sampled. From 1, sampling runs on while the
+    trainer steps. By default it does not, and a partial rollout may grow to any age.
+    """
+    max_rollouts: Positive = 256
+    """The most rollouts that one replica has at a time, from all ranks together."""
+    max_cache_use: Annotated[Share, Field(gt=0)] = 0.9
+    """A replica gets no new rollouts while it uses more than this share of its KV cache."""
+    timeout_seconds: PositiveReal = 120.0
+    """A replica counts as down once it has not answered, or has had requests and made no progress, for this long."""
+    wait_seconds: PositiveReal = 1800.0
+    """The attempt fails once no replica has been up for this long. It has to cover an engine's start."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _normalize(cls, value: Any) -> Any:
+        """Expands the short form and checks the URLs. It validates the section, since a field's error quotes them."""
+        if not isinstance(value, dict | cls):
+            value = {"urls": value}
+        if not isinstance(value, dict):
+            return value
+        name = value.get("key_variable")
+        if isinstance(name, str) and not re.fullmatch(r"[A-Z_][A-Z\d_]*", name):
+            raise ValueError(f"rl.engine.key_variable is not the name of a variable, in capitals. {_KEY_FIX}")
+        if "urls" not in value:
+            return value
+        urls = [server_url(url, "rl.engine.urls") for url in listed(value["urls"])]
+        if repeated := next((url for url in urls if urls.count(url) > 1), None):
+            raise ValueError(f"rl.engine.urls has {repeated} twice")
+        return value | {"urls": urls}
+
+    @property
+    def enabled(self) -> bool:
+        """Whether engines do the sampling."""
+        return bool(self.urls)
+
+
+def server_url(url: Any, name: str) -> str:
+    """Returns a server's URL without a final ``/v1``. Raises `ValueError`, naming the setting `name`, for a bad one."""
+    try:
+        parts = urlsplit(url if isinstance(url, str) else "")
+        is_url = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_url = False
+    if not (is_url and url.isprintable() and not re.search(r"[ ,]", url)):
+        raise ValueError(f"{name} takes http:// or https:// URLs, such as [http://host1:8000, http://host2:8000]")
+    if re.search("[@?#]", url):
+        raise ValueError(f"{name} has a user name, a password or a query, which would be saved or logged. {_KEY_FIX}")
+    return url.rstrip("/").removesuffix("/v1")
