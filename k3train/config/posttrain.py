@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from k3train.config.engine import EngineConfig
 from k3train.config.fields import AnyPath, Count, Line, Positive, PositiveReal, Real, Section, Share, listed
 
 Effort = Literal["low", "high", "max"]
@@ -82,6 +83,8 @@ class RLConfig(Section):
     """The room for an environment's snapshot in a paused rollout."""
     samples: Count = 8
     """How many rollouts are kept now and then, for people to read."""
+    engine: EngineConfig = Field(default_factory=EngineConfig)
+    """A [serving engine](engines.md) that does the sampling."""
 
     @field_validator("tasks")
     @classmethod
