@@ -86,8 +86,8 @@ def _choices(annotation: Any) -> Iterator[str]:
 
 
 def _format_value(value: Any) -> str:
-    """Returns a value as a user would write it, or nothing if it is unset or empty."""
-    if value in (None, (), {}):
+    """Returns a value as a user would write it, or nothing if it is unset, empty or a section."""
+    if value in (None, (), {}) or isinstance(value, BaseModel):
         return ""
     if isinstance(value, bool):
         return str(value).lower()

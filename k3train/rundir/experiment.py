@@ -60,7 +60,7 @@ _OPERATIONAL_KEYS = {
         "peak_tflops",
     },
     "optim": {"max_skipped_steps", "rewarm_steps", "warmup_tokens", "decay_start_tokens", "decay_tokens"},
-    "rl": {"prefill_tokens", "workers", "call_timeout_seconds", "patience_seconds", "snapshot_kb", "samples"},
+    "rl": {"prefill_tokens", "workers", "call_timeout_seconds", "patience_seconds", "snapshot_kb", "samples", "engine"},
     "judge": {"url", "key_variable", "timeout_seconds", "retries", "concurrency"},
     "distill": {"keep_on_host"},
 }
@@ -72,6 +72,8 @@ Fingerprints = Callable[[str], str]
 
 def is_operational(key: str) -> bool:
     """Returns whether a dotted key may differ within one experiment."""
+    if key == "rl.engine.max_staleness":
+        return False
     section, name, *_ = (*key.split("."), "")
     return section in _OPERATIONAL_SECTIONS or name in _OPERATIONAL_KEYS.get(section, ())
 
@@ -118,6 +120,7 @@ def _defining_settings(config: Config, step: int, common_phases: int, fingerprin
     values = {name: section for name, section in as_dict(config).items() if name not in _OPERATIONAL_SECTIONS}
     for name, keys in _OPERATIONAL_KEYS.items():
         values[name] = {key: value for key, value in values[name].items() if key not in keys}
+    values["rl"]["engine"] = {"max_staleness": config.rl.engine.max_staleness}
     values["stages"] = _defining_phases(values["stages"], step, common_phases)
     for section in (values["data"], *values["stages"]):
         if section["sources"]:
