@@ -1,7 +1,6 @@
 """Samples the next token of each of a rank's rollouts, from the same sharded model that is being trained.
 
-There is no separate inference engine. The weights stay sharded, so all ranks must run the same number of forward
-passes, each through the same modules.
+The weights stay sharded, so all ranks must run the same number of forward passes, each through the same modules.
 """
 
 from __future__ import annotations
@@ -32,11 +31,14 @@ class Decoder:
     """Keeps the generation caches of a rank's rollouts, and runs prefill and decoding passes over them.
 
     The caches are valid for one version of the weights, so a rollout from an earlier step is prefilled again. `call`
-    comes from `ParallelModel.inferring`, and runs a function on the model.
+    comes from `ParallelModel.inferring`, and runs a function on the model. A `temperature` of 0 is greedy.
     """
 
-    def __init__(self, model: ParallelModel, call: Callable[[Callable[[K3], ResidualBlocks]], ResidualBlocks]) -> None:
+    def __init__(
+        self, model: ParallelModel, call: Callable[[Callable[[K3], ResidualBlocks]], ResidualBlocks], temperature: float
+    ) -> None:
         self._config = model.config
+        self._temperature = temperature
         self._call = call
         self._cache = Cache(model.config.model, model.dtype, model.mesh.device)
         self._forward = ChunkedForward(model.whole, self._cache)
@@ -79,7 +81,7 @@ class Decoder:
                 continue
             seed = salted(salted(self._config.run.seed, rollout.prompt_ref.serial), rollout.answer)
             # One token at temperature 1, without top-k, top-p or stop ids. `tempered` applies the real temperature.
-            self._samplings[rollout] = Sampling(1, 1.0, None, 1.0, seed, ())
+            self._samplings[rollout] = Sampling(1, 1.0 if self._temperature else 0.0, None, 1.0, seed, ())
             first = first_with_tokens.setdefault(rollout.tokens.tobytes(), rollout)
             if first is rollout:
                 self._slots[rollout] = self._cache.open()
@@ -121,7 +123,7 @@ class Decoder:
         def forward(model: K3) -> ResidualBlocks:
             sources = self._forward.read(chunks, self._forward.embed(chunks))
             hidden = model.readout(tuple(x[0, rows] for x in sources))[1]
-            return (model.lm_head(tempered(hidden, self._config.rl.temperature)),)
+            return (model.lm_head(tempered(hidden, self._temperature or 1.0)),)
 
         return self._call(forward)[0]
 

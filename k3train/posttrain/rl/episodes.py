@@ -46,10 +46,11 @@ class EpisodeRunner:
     """Connects rollouts to the environment pool.
 
     Calls run in the background while the model generates. Their results take effect only in `collect_results`, so a run
-    does not depend on their timing as long as they return within ``rl.patience_seconds``.
+    does not depend on their timing as long as they return within ``rl.patience_seconds``. A rank that holds no
+    rollouts has no pool.
     """
 
-    def __init__(self, config: Config, pool: EnvironmentPool, transcript: Transcript) -> None:
+    def __init__(self, config: Config, pool: EnvironmentPool | None, transcript: Transcript) -> None:
         self._config = config
         self._pool = pool
         self._transcript = transcript
@@ -66,6 +67,7 @@ class EpisodeRunner:
         return waiting
 
     def _submit_call(self, rollout: Rollout) -> Future[Any]:
+        assert self._pool
         task = rollout.prompt_ref.task
         if rollout.phase is RolloutPhase.STARTING:
             return self._pool.start(task, rollout.prompt_ref.problem)
@@ -81,6 +83,14 @@ class EpisodeRunner:
     def _has_room(self, rollout: Rollout, more: int) -> bool:
         """Returns whether the rollout could generate a token after `more` further tokens of context."""
         return rollout.tokens_left > 0 and len(rollout.tokens) + more < self._config.data.seq_len
+
+    def room(self, rollout: Rollout) -> int:
+        """Returns the most tokens that the model may still add to its turn."""
+        return min(rollout.tokens_left, self._config.data.seq_len - len(rollout.tokens))
+
+    def stop_ids(self, rollout: Rollout) -> list[int]:
+        """Returns the tokens that end the model's turn."""
+        return sorted(self._transcript.stop_ids(chat=not isinstance(rollout.prompt, str)))
 
     def add_token(self, rollout: Rollout, token: int, log_prob: float, step: int) -> None:
         """Appends a sampled token. If that ends the model's turn, the reply is parsed and waits for the environment."""
@@ -130,10 +140,16 @@ class EpisodeRunner:
                 try:
                     self._apply_result(rollout, self._calls.pop(rollout).result())
                 except EnvironmentFault as fault:
-                    rollout.phase = RolloutPhase.FAILED
-                    rollout.fault = f"problem {rollout.prompt_ref.problem}: {fault}"
+                    self.fail(rollout, str(fault))
                 if not rollout.is_open:
                     rollout.state = None
+
+    def fail(self, rollout: Rollout, reason: str) -> None:
+        """Ends a rollout without a reward."""
+        rollout.phase = RolloutPhase.FAILED
+        rollout.fault = f"problem {rollout.prompt_ref.problem}: {reason}"
+        rollout.state = None
+        self.forget([rollout])
 
     def forget(self, rollouts: Iterable[Rollout]) -> None:
         """Drops the pending calls and the half-parsed turns of rollouts that were abandoned."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +14,10 @@ from k3train.orchestrator.init_weights import fill_first_weights
 from k3train.orchestrator.kernel_selection import KernelSelection
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.parallelize import ParallelModel
-from k3train.posttrain.environments.pool import EnvironmentPool
-from k3train.posttrain.rl.engine import RolloutEngine
+from k3train.posttrain.rl.episodes import EpisodeRunner
 from k3train.posttrain.rl.exchange import send_rollouts
+from k3train.posttrain.rl.holders import open_environments
+from k3train.posttrain.rl.open_sampler import open_sampler
 from k3train.posttrain.rl.prompt_sampler import PromptRef, PromptSampler, TaskSplit
 from k3train.posttrain.rl.rollout import Rollout
 from k3train.posttrain.rl.transcript import Transcript
@@ -92,22 +93,25 @@ def survey(
 
     settings = config.rl
     timeout = config.resilience.hang_timeout(warming_up=True)
-    with closing(EnvironmentPool(settings.tasks, settings.workers, settings.call_timeout_seconds)) as pool:
+    with ExitStack() as stack:
+        pool, sizes = open_environments(config, mesh)
+        if pool:
+            stack.callback(pool.close)
         if new is None:
-            count, prompt_refs = _prompts_for_lengths(config, pool.sizes, limit)
+            count, prompt_refs = _prompts_for_lengths(config, sizes, limit)
         else:
-            count, prompt_refs = _prompts_for_scores(config, pool.sizes, limit, new)
+            count, prompt_refs = _prompts_for_scores(config, sizes, limit, new)
         prompt_refs = itertools.islice(prompt_refs, done, None)
         report(Progressed(done=done, problems=count))
         KernelSelection(config, mesh, reporter, in_run=False).settle(None)
         model = ParallelModel(config, mesh)
         fill_first_weights(model)
-        engine = RolloutEngine(
-            model, pool, Transcript.at_first(config), lambda: reporter.set_deadline("main", "answers", timeout)
-        )
+        episodes = EpisodeRunner(config, pool, Transcript.at_first(config))
+        sampler = open_sampler(model, episodes, reporter, lambda: reporter.set_deadline("main", "answers", timeout))
+        stack.callback(sampler.close)
         # A wave has as many rollouts as a training step. Rank 0 gathers and reports each wave before the next begins.
         while wave := list(itertools.islice(prompt_refs, max(1, settings.prompts * settings.answers // answers))):
-            own = [rollout for rollouts in engine.complete(wave, answers) for rollout in rollouts]
+            own = [rollout for rollouts in sampler.complete(wave, answers) for rollout in rollouts]
             rows = [
                 _row(rollout) for rollout in send_rollouts(mesh, ((0, _without_content(rollout)) for rollout in own))
             ]

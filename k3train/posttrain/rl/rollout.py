@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import zlib
 from array import array
 from collections.abc import Sequence
@@ -10,10 +11,13 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+import numpy as np
+
 from k3train.posttrain.environments.protocol import Message
 from k3train.posttrain.rl.prompt_sampler import PromptRef
 
 _ARRAYS = {"tokens": "i", "log_probs": "f", "steps": "i"}  # The per-token fields, with their type codes.
+_EXPERT_TYPE = "<u2"
 
 
 class RolloutPhase(StrEnum):
@@ -57,6 +61,8 @@ class Rollout:
     score: float | None = None  # The verifier's.
     review: dict[str, Any] = field(default_factory=dict)  # The judge's verdicts on it.
     fault: str | None = None  # Why it failed.
+    # The experts that an engine chose, [positions, layers, experts for each token], at the first positions of `tokens`.
+    experts: np.ndarray | None = None
 
     @property
     def is_open(self) -> bool:
@@ -67,6 +73,17 @@ class Rollout:
     def length(self) -> int:
         """The number of tokens that an effort budget counts."""
         return self.thought if self.counts_thinking else self.generated
+
+    @property
+    def first_step(self) -> int | None:
+        """The training step that sampled its first token, if it has one."""
+        steps = np.array(self.steps)
+        return int(steps[steps > 0][0]) if self.generated else None
+
+    def append_experts(self, experts: np.ndarray) -> None:
+        """Appends the experts of the next positions. The last token has not been read yet, and so has none."""
+        joined = experts if self.experts is None else np.concatenate([self.experts, experts])
+        self.experts = joined[: len(self.tokens) - 1].astype(_EXPERT_TYPE, copy=False)
 
     def append_context(self, ids: Sequence[int]) -> None:
         """Appends tokens of the prompt or the environment, which are never trained on, and begins the model's turn."""
@@ -85,10 +102,16 @@ class Rollout:
         self.tokens_left -= 1
 
     def to_bytes(self) -> bytes:
-        """Serializes the rollout as a zlib stream of one line of JSON and then the three arrays, little-endian."""
-        record = {"draw": self.prompt_ref}
-        record |= {name: value for name, value in vars(self).items() if name not in ("prompt_ref", *_ARRAYS)}
+        """Serializes the rollout as a zlib stream of one line of JSON and then the three arrays, little-endian.
+
+        If it has experts, the line has their shape, and their values come before the arrays.
+        """
+        record: dict[str, Any] = {"draw": self.prompt_ref}
+        record |= {name: value for name, value in vars(self).items() if name not in ("prompt_ref", "experts", *_ARRAYS)}
         arrays = [getattr(self, name) for name in _ARRAYS]
+        if self.experts is not None:
+            record["experts"] = self.experts.shape
+            arrays.insert(0, self.experts.astype(_EXPERT_TYPE, copy=False).tobytes())
         return zlib.compress(b"".join([json.dumps(record).encode(), b"\n", *arrays]), 1)
 
     @classmethod
@@ -96,6 +119,9 @@ class Rollout:
         """Reverses `to_bytes`. Padding after the end of the stream is ignored."""
         line, _, values = zlib.decompressobj().decompress(data).partition(b"\n")
         record = json.loads(line)
+        if shape := record.get("experts"):
+            record["experts"] = np.frombuffer(values, _EXPERT_TYPE, math.prod(shape)).reshape(shape).copy()
+            values = values[record["experts"].nbytes :]
         array_bytes = len(values) // len(_ARRAYS)
         for index, (name, kind) in enumerate(_ARRAYS.items()):
             record[name] = array(kind, values[index * array_bytes : (index + 1) * array_bytes])

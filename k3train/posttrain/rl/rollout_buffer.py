@@ -1,14 +1,15 @@
 """Holds the prompts that are begun but not yet trained on, so that partial rollouts carry over between steps.
 
 A rollout is one sampled answer, and is *open* until it ends. A prompt is trained on once none of its rollouts is open.
-Every rank knows all the prompts, and holds some of their rollouts. In a checkpoint the rollouts are the rows of one
-table of bytes, which any parallel layout can read as it reads a sharded weight.
+Every rank knows all the prompts, and each holder has some of their rollouts. In a checkpoint the rollouts are the rows
+of one table of bytes, which any parallel layout can read as it reads a sharded weight.
 """
 
 from __future__ import annotations
 
 import heapq
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,18 @@ from k3train.checkpoint.reader import CheckpointReader
 from k3train.config import Config
 from k3train.model.shard import TensorShard
 from k3train.parallel.mesh import Mesh
+from k3train.posttrain.rl.holders import is_holder, of_each_holder, total
 from k3train.posttrain.rl.prompt_sampler import PromptRef, PromptSampler
 from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
 from k3train.storage.records import RecordFormat
 
 ROLLOUT_TABLE = "rl/rollouts"  # The table's name among the tensors of a checkpoint.
 _FORMAT = RecordFormat(version=1)
+
+
+def _began_by(rollout: Rollout, step: int) -> bool:
+    first = rollout.first_step
+    return first is not None and first <= step
 
 
 class RolloutBuffer:
@@ -38,7 +45,7 @@ class RolloutBuffer:
         rows, width = shape
         edges = np.arange(ranks.size + 1) * rows // ranks.size
         self._capacity = np.diff(edges).tolist()  # How many rollouts each rank can hold.
-        own = torch.zeros(self._capacity[ranks.rank], width, dtype=torch.uint8)
+        own = torch.zeros(self._capacity[ranks.rank] if is_holder(mesh) else 0, width, dtype=torch.uint8)
         self.table = TensorShard(own, shape, (int(edges[ranks.rank]), 0))
         self.prompt_refs: list[PromptRef] = []  # The prompts of all ranks.
         self.rollouts: list[Rollout] = []  # This rank's.
@@ -50,7 +57,7 @@ class RolloutBuffer:
         ranks = self._mesh.dp
         own = [sum(rollout.is_open for rollout in self.rollouts), len(self.rollouts)]
         # For each rank: its open rollouts, and all that it holds, including those that have ended.
-        under_way, held = ranks.stack(torch.tensor(own, device=self._mesh.device)).T.tolist()
+        under_way, held = of_each_holder(self._mesh, own).T.tolist()
         by_rollouts = settings.prompts - math.ceil(sum(under_way) / settings.answers)
         count = min(by_rollouts, settings.backlog * settings.prompts - len(self.prompt_refs))
         new = [self._requeued.pop(0) if self._requeued else self._sampler.next() for _ in range(count)]
@@ -67,26 +74,50 @@ class RolloutBuffer:
         # Each rank takes consecutive rollouts, so that the answers to one prompt mostly share a prefill.
         first = sum(shares[: ranks.rank])
         places = (divmod(index, settings.answers) for index in range(first, first + shares[ranks.rank]))
-        self.rollouts += [Rollout(new[prompt], answer) for prompt, answer in places]
+        if is_holder(self._mesh):
+            self.rollouts += [Rollout(new[prompt], answer) for prompt, answer in places]
 
-    def should_pause(self, done: int, still_open: int) -> bool:
-        """Returns whether to pause: ``rl.pause_share`` of the rollouts are done, and some group can be trained on."""
-        if done < self._settings.pause_share * (done + still_open) - 1e-9:
+    def should_pause(self, step: int, done: int, still_open: int) -> bool:
+        """Returns whether to pause: ``rl.pause_share`` of the rollouts are done, and some group can be trained on.
+
+        No group may stay open whose tokens would be older than ``rl.engine.max_staleness`` in the step after `step`.
+        """
+        limit = self._settings.engine.max_staleness
+        if limit == 0 or done < self._settings.pause_share * (done + still_open) - 1e-9:
             return False
-        open_answers, done_answers = self._counts()
-        return bool(((open_answers == 0) & (done_answers > 0)).any())
+        open_answers, done_answers, due_answers = self._counts(None if limit is None else step - limit)
+        is_open = open_answers > 0
+        return bool((~is_open & (done_answers > 0)).any() and not (is_open & (due_answers > 0)).any())
 
-    def _counts(self) -> np.ndarray:
-        """Returns [2, prompts]: each prompt's open rollouts and its done ones, over all ranks."""
+    def _counts(self, due_step: int | None = None) -> np.ndarray:
+        """Returns [3, prompts]: each prompt's rollouts on all ranks that are open, done, and begun by `due_step`."""
         place = {prompt_ref.serial: index for index, prompt_ref in enumerate(self.prompt_refs)}
-        counts = np.zeros((2, len(place)), np.int64)
+        counts = np.zeros((3, len(place)), np.int64)
         for rollout in self.rollouts:
             prompt = place[rollout.prompt_ref.serial]
             if rollout.is_open:
                 counts[0, prompt] += 1
             elif rollout.phase is RolloutPhase.DONE:
                 counts[1, prompt] += 1
-        return self._mesh.dp.all_reduce(torch.from_numpy(counts).to(self._mesh.device)).cpu().numpy()
+            if due_step is not None and _began_by(rollout, due_step):
+                counts[2, prompt] += 1
+        return total(self._mesh, counts)
+
+    def _restart_stale(self, step: int) -> int:
+        """Restarts the rollouts that are too old to be trained on in `step`, and returns the number of their prompts.
+
+        Only a resume with a lower ``rl.engine.max_staleness`` finds any.
+        """
+        limit = self._settings.engine.max_staleness
+        if limit is None or not self.prompt_refs:
+            return 0
+        too_old = step - limit - 1
+        prompts = int(np.count_nonzero(self._counts(too_old)[2]))
+        self.rollouts = [
+            Rollout(rollout.prompt_ref, rollout.answer) if _began_by(rollout, too_old) else rollout
+            for rollout in self.rollouts
+        ]
+        return prompts
 
     def take_finished(self) -> tuple[list[PromptRef], list[Rollout], int]:
         """Removes the prompts that have no open rollout.
@@ -114,6 +145,8 @@ class RolloutBuffer:
         table = self.table.data.zero_().numpy()
         for row, rollout in zip(table, self.rollouts, strict=False):
             data = rollout.to_bytes()
+            if len(data) > len(row) and rollout.experts is not None:  # The engine's next reply has them again.
+                data = replace(rollout, experts=None).to_bytes()
             if len(data) > len(row):  # Only messages that hardly compress do that. The rollout restarts on a resume.
                 data = Rollout(rollout.prompt_ref, rollout.answer).to_bytes()
             row[: len(data)] = np.frombuffer(data, np.uint8)
@@ -154,7 +187,8 @@ class RolloutBuffer:
             self._requeued = requeued
             # An unused row is all zeros, and a zlib stream never begins with 0.
             self.rollouts = [Rollout.from_bytes(row.tobytes()) for row in self.table.data.numpy() if row[0]]
-            return None
+            stale = self._restart_stale(reader.state["step"] + 1)
+            return (stale, "they are older than rl.engine.max_staleness") if stale else None
         remapped = [
             self._sampler.remap(prompt_ref, saved_identities[prompt_ref.task]) for prompt_ref in (*begun, *requeued)
         ]

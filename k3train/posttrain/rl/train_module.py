@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -26,16 +27,19 @@ from k3train.orchestrator.pretrained_source import inherited_order
 from k3train.orchestrator.train_module import TrainModule
 from k3train.parallel.comm_timer import waits
 from k3train.parallel.mesh import Mesh
-from k3train.posttrain.environments.pool import EnvironmentPool
-from k3train.posttrain.rl.engine import RolloutEngine
+from k3train.posttrain.rl.episodes import EpisodeRunner
 from k3train.posttrain.rl.finished_groups import FinishedGroups
+from k3train.posttrain.rl.holders import open_environments
 from k3train.posttrain.rl.metrics import first_fault, first_of_any_rank, samples, step_metrics
 from k3train.posttrain.rl.objective import PolicyObjective
+from k3train.posttrain.rl.open_sampler import open_sampler
 from k3train.posttrain.rl.packing import PackedRollouts, hash_terms, pack
 from k3train.posttrain.rl.prompt_sampler import PromptSampler
 from k3train.posttrain.rl.reference_lengths import ReferenceLengths
 from k3train.posttrain.rl.rewards import Rewards, has_learning_signal, judge_groups, rewards_of, start_judge
+from k3train.posttrain.rl.rollout import Rollout
 from k3train.posttrain.rl.rollout_buffer import ROLLOUT_TABLE, RolloutBuffer
+from k3train.posttrain.rl.sampler import Sampler
 from k3train.posttrain.rl.teachers import Teachers
 from k3train.posttrain.rl.transcript import Transcript
 from k3train.posttrain.rl.validation import validation_metrics
@@ -62,15 +66,15 @@ class RLTrainModule(TrainModule):
     """
 
     _transcript: Transcript
-    _engine: RolloutEngine
+    _sampler: Sampler
 
     def __init__(self, config: Config, mesh: Mesh, reporter: RankReporter) -> None:
         super().__init__(config, mesh)
         self._reporter = reporter
         self._references = ReferenceLengths(config)
-        self._pool = EnvironmentPool(config.rl.tasks, config.rl.workers, config.rl.call_timeout_seconds)
+        self._pool, sizes = open_environments(config, mesh)
         self.fingerprints = current_fingerprints(config)
-        self._prompt_sampler = PromptSampler(config, self._pool.sizes)
+        self._prompt_sampler = PromptSampler(config, sizes)
         self.buffer = RolloutBuffer(config, mesh, self._prompt_sampler)
         self.checkpoint_shards[ROLLOUT_TABLE] = self.buffer.table
         self._judge = start_judge(config)
@@ -81,6 +85,8 @@ class RLTrainModule(TrainModule):
         self._position_counts = Counter[str]()  # The judge's counts since the last test for a position bias.
         self._has_chatted = False  # Whether any prompt has been in the chat format.
         self._sample_writes: list[Future[None]] = []
+        self._open_sampler = ExitStack()
+        self._begun_ahead: list[Rollout] | None = None  # The next round's rollouts, if they ran beside the last update.
 
     def _open_data(self, reader: CheckpointReader | None) -> None:
         config = self.config
@@ -90,9 +96,13 @@ class RLTrainModule(TrainModule):
             self._transcript = Transcript.resumed(config, reader.state, reader.checkpoint.model_files)
         else:
             self._transcript = Transcript.at_first(config)
-        self._engine = RolloutEngine(
-            self.model, self._pool, self._transcript, self._heartbeat, lambda: self.pause_profiler()
+        self._open_sampler.close()
+        self._begun_ahead = None
+        episodes = EpisodeRunner(config, self._pool, self._transcript)
+        self._sampler = open_sampler(
+            self.model, episodes, self._reporter, self._heartbeat, lambda: self.step, lambda: self.pause_profiler()
         )
+        self._open_sampler.callback(self._sampler.close)
         if reader is None:
             self.buffer.begin(read_once(lambda: inherited_order(config)))
         elif restarted := self.buffer.restore(reader, new_data=bool(changed_paths(reader.state, self.fingerprints))):
@@ -100,6 +110,7 @@ class RLTrainModule(TrainModule):
             self._record(RolloutsRestarted(step=self.step + 1, prompts=prompts, reason=reason))
 
     def _data_state(self) -> dict[str, Any]:
+        self._sampler.pause()
         return {"rl": self.buffer.state_dict()}
 
     def skip_batches(self, skips: Sequence[SkippedBatches]) -> None:
@@ -109,7 +120,9 @@ class RLTrainModule(TrainModule):
 
     def close(self) -> None:
         wait(self._sample_writes, _LAST_WRITE_SECONDS)
-        self._pool.close()
+        self._open_sampler.close()
+        if self._pool:
+            self._pool.close()
         if self._judge:
             self._judge.close()
 
@@ -137,11 +150,11 @@ class RLTrainModule(TrainModule):
 
     def validation(self, on_batch: Callable[[], None]) -> dict[str, float]:
         return validation_metrics(
-            self.config, self.mesh, self._engine, self._prompt_sampler, self.on_validation_progress
+            self.config, self.mesh, self._sampler, self._prompt_sampler, self.on_validation_progress
         )
 
     def _heartbeat(self) -> None:
-        self._set_deadline("the rollouts", extra_seconds=self._engine.patience)
+        self._set_deadline("the rollouts", extra_seconds=self._sampler.patience)
 
     def _set_deadline(self, activity: str, *, slow: bool = False, extra_seconds: float = 0) -> None:
         """Sets the hang deadline for `activity`. A `slow` one, and any in the first step, gets the start's timeout."""
@@ -159,13 +172,17 @@ class RLTrainModule(TrainModule):
         if skipped := self._skipped_batches.get(step):
             # A round begins at most rl.prompts prompts. So this skips every prompt of the steps that were rolled back,
             # unless whole rounds of them had failed.
-            self._engine.episodes.forget(self.buffer.drop())
+            self._sampler.forget(self.buffer.drop())
+            self._begun_ahead = None
             for _ in range(skipped * config.rl.prompts * config.rl.max_rounds):
                 self._prompt_sampler.next()
         # All of this block counts as `data_seconds`, so its collectives are not counted again as waits.
         with waits.ignored():
             rounds, counts = self._sample_rounds(step)
             finished, rewards = rounds[-1]
+            if config.rl.engine.max_staleness and step < config.train.steps:
+                self._begun_ahead = self._begin_round()
+                self._sampler.run_on(self._begun_ahead)
             rollout_seconds = time.perf_counter() - start_time
             self._write_samples(finished, rewards, step)
             teacher_of = config.distill.teacher_of
@@ -184,6 +201,7 @@ class RLTrainModule(TrainModule):
             hash_terms(finished, rewards), packed, objective, sums, counts.pop("generated_tokens")
         )
         self.has_gradient = has_learning_signal(rewards, config)
+        metrics |= self._sampler.take_metrics()
         return metrics | step_metrics(rounds, config) | counts | {"rollout_seconds": rollout_seconds}
 
     def _sample_rounds(self, step: int) -> tuple[list[tuple[FinishedGroups, Rewards]], dict[str, int]]:
@@ -212,17 +230,22 @@ class RLTrainModule(TrainModule):
         self._record(NoAdvantage(step=step, count=groups, reason=None))
         return rounds, dict(counts)
 
+    def _begin_round(self) -> list[Rollout]:
+        """Begins new prompts, and returns all of this rank's open rollouts."""
+        self.buffer.admit()
+        return [rollout for rollout in self.buffer.rollouts if rollout.is_open]
+
     def _sample_round(self, step: int, counts: Counter[str]) -> tuple[FinishedGroups, Rewards, str]:
         """Samples until enough prompts are finished, and returns them, their rewards, and why any reward is missing."""
         config = self.config
         mesh = self.mesh
         buffer = self.buffer
-        buffer.admit()
-        under_way = [rollout for rollout in buffer.rollouts if rollout.is_open]
-        counts["generated_tokens"] += self._engine.sample(under_way, step, buffer.should_pause)
+        under_way = self._begin_round() if self._begun_ahead is None else self._begun_ahead
+        self._begun_ahead = None
+        counts["generated_tokens"] += self._sampler.sample(under_way, functools.partial(buffer.should_pause, step))
         prompt_refs, own, counts["paused"] = buffer.take_finished()
         finished = FinishedGroups(mesh, prompt_refs, config.rl.answers, own, self._references.of)
-        judged = judge_groups(finished, config, mesh, self._judge, self._references, self._engine.heartbeat)
+        judged = judge_groups(finished, config, mesh, self._judge, self._references, self._sampler.heartbeat)
         reason = "the judge had no two answers to compare"
         failed = int((~finished.done).sum())
         counts["failed"] += failed

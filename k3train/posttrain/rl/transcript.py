@@ -91,8 +91,11 @@ class Transcript:
         tokenizer.info = replace(tokenizer.info, name=before.name)
         return cls(tokenizer, before.chat)
 
+    def stop_ids(self, *, chat: bool) -> set[int]:
+        return self._chat_stops if chat else self._plain_stops
+
     def ends_turn(self, token: int, *, chat: bool) -> bool:
-        return token in (self._chat_stops if chat else self._plain_stops)
+        return token in self.stop_ids(chat=chat)
 
     def encode_prompt(self, problem: ResetResult, effort: str | None) -> list[int]:
         """Returns the tokens of a problem's prompt, up to where the model's first turn begins."""
