@@ -51,8 +51,9 @@ _MAX_OLDER_RECORDS = 2000
 
 
 def is_exact(config: Config, device: torch.device) -> bool:
-    """Returns whether a step repeats bit for bit."""
-    return device.type == "cpu" or config.train.deterministic
+    """Returns whether a step repeats bit for bit. One that samples on an engine does not: its batches go by timing."""
+    uses_engine = bool(config.rl.tasks) and config.rl.engine.enabled
+    return (device.type == "cpu" or config.train.deterministic) and not uses_engine
 
 
 class DeterminismCallback(Callback):

@@ -90,12 +90,11 @@ class EngineSampler(Sampler):
     ) -> int:
         self._end_background()
         self._heartbeat()
-        updates = self._updates()
-        version = f"step-{updates}-{self._label}"
+        version = self._version()
         if version != self._policy.version:
             self.pause()
         temperature = self._config.rl.temperature if temperature is None else temperature
-        self._policy = Policy(version, updates + 1, self._policy.model, temperature)
+        self._policy = Policy(version, self._updates() + 1, self._policy.model, temperature)
         if self._dispatcher:
             self._dispatcher.begin()
         while True:
@@ -114,6 +113,10 @@ class EngineSampler(Sampler):
             generated += self._generated_in_background
             self._generated_in_background = 0
         return generated
+
+    def _version(self) -> str:
+        """Returns the label under which the replicas get the model's present weights."""
+        return f"step-{self._updates()}-{self._label}"
 
     def _add_up(self, rollouts: Sequence[Rollout]) -> _Totals:
         """Sums the state of the rollouts over all ranks, in one all-reduce."""
@@ -208,6 +211,10 @@ class EngineSampler(Sampler):
         self._requests.abort(self.heartbeat)
         self._generated_in_background += self._requests.generated
         self._requests.generated = 0
+
+    def state_dict(self) -> dict[str, str]:
+        """Returns the weights' label, by which ``k3 generate`` knows a replica that has this checkpoint's."""
+        return {"engine_version": self._version()}
 
     def take_metrics(self) -> dict[str, float]:
         metrics = self._metrics | {"engine_replicas": len(self._orders.serving)} | self._sender.take_metrics()

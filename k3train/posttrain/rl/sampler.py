@@ -83,6 +83,10 @@ class Sampler(ABC):
         self.pause()
         self._episodes.forget(rollouts)
 
+    def state_dict(self) -> dict[str, str]:
+        """Returns what a checkpoint records of the sampler."""
+        return {}
+
     def take_metrics(self) -> dict[str, float]:
         """Returns the sampler's own metrics since the last call."""
         return {}

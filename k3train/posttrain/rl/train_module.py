@@ -111,7 +111,7 @@ class RLTrainModule(TrainModule):
 
     def _data_state(self) -> dict[str, Any]:
         self._sampler.pause()
-        return {"rl": self.buffer.state_dict()}
+        return {"rl": self.buffer.state_dict(), **self._sampler.state_dict()}
 
     def skip_batches(self, skips: Sequence[SkippedBatches]) -> None:
         self._skipped_batches = {}
