@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from k3train.checkpoint.store.export_record import ExportRecord
 from k3train.checkpoint.store.tiers import Checkpoint
 from k3train.config.engine import EngineConfig, server_url
 from k3train.config.loader import from_dict
+from k3train.data.prepare.encode import Encoded
 from k3train.errors import InputError, K3Error
 from k3train.orchestrator.pretrained_source import PretrainedSource
 from k3train.posttrain.engines.check import Server, check_key, inspect_server
@@ -38,8 +38,10 @@ class ServedModel:
         self._state = source.checkpoint.state() if source.checkpoint else {}
         self._settings = from_dict(self._state["config"]).rl.engine if self._state else EngineConfig()
 
-    def generate(self, prompt: Sequence[int], sampling: dict[str, Any]) -> GenerateReply:
+    def generate(self, prompt: Encoded, sampling: dict[str, Any]) -> GenerateReply:
         """Continues `prompt`. `sampling` has the arguments of `Generator.add`."""
+        if prompt.items:
+            raise InputError("--engine takes text only. Leave out the images and videos, or --engine.")
         variable = self._settings.key_variable
         key = os.environ.get(variable, "").strip()
         check_key(key, variable)
@@ -47,7 +49,7 @@ class ServedModel:
             try:
                 server = inspect_server(client, self._url, variable)
                 request = GenerateRequest(
-                    tokens=prompt,
+                    tokens=prompt.tokens.tolist(),
                     max_tokens=sampling["max_new_tokens"],
                     model=self._model_name(client, server),
                     **{name: sampling[name] for name in ("temperature", "seed", "stop_ids", "top_k", "top_p")},
