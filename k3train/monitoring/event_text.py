@@ -11,6 +11,7 @@ from k3train.rundir.events import Event, SinkFailed
 
 _TIER_PHRASES = {"local": " on the nodes", "remote": " in checkpoint.remote"}
 _ACTION_PHRASES = {"restart": "Going on", "requeue": "The job needs other nodes"}
+_ENGINE_PHRASES = {"restart": "It starts again", "give_up": "It is not started again", "wait": "It waits for nodes"}
 
 
 def event_line(event: Event) -> str | None:
@@ -222,6 +223,13 @@ def _training_line(event: Event) -> str | None:
             return f"warning: the engine at {event.url} is down: {event.reason}. {outcome}"
         case events.EngineBack():
             return f"the engine at {event.url} is up, with the current weights"
+        case events.EngineStarted():
+            return f"engine {event.replica} has started on {some(event.nodes)}, at {event.url}"
+        case events.EngineFailed():
+            where = f" on {event.node}" if event.node else ""
+            log = f". Its log is {event.log}" if event.log else ""
+            outcome = _ENGINE_PHRASES[event.action]
+            return f"warning: engine {event.replica}{where} {event.reason.rstrip('.')}. {outcome}{log}"
     return None
 
 
@@ -262,6 +270,8 @@ def topic_of(event: Event) -> tuple[str, str | None]:
             return event.kind, event.domain
         case events.EngineDown() | events.EngineBack():
             return event.kind, event.url
+        case events.EngineFailed():
+            return event.kind, f"{event.replica} {event.action == 'wait'}"
         case SinkFailed():
             return event.kind, event.sink
     return event.kind, None

@@ -606,6 +606,24 @@ class EngineBack(Event, kind="engine_back"):
     url: str
 
 
+class EngineStarted(Event, kind="engine_started"):
+    """The server of a replica that the job has started on `nodes` answers at `url`."""
+
+    replica: int
+    nodes: list[str]
+    url: str
+
+
+class EngineFailed(Event, kind="engine_failed"):
+    """A replica that the job starts has failed. It is started again, is given up, or has to wait for nodes."""
+
+    replica: int
+    node: str | None
+    reason: str
+    action: Literal["restart", "give_up", "wait"]
+    log: str | None = None
+
+
 # Benchmarks. These may follow the run's end.
 
 
