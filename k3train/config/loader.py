@@ -15,6 +15,7 @@ from k3train.config.deferred import MARKER
 from k3train.config.errors import check_known, explain
 from k3train.config.interpolation import interpolate
 from k3train.config.lengths import FindState, Start, State, resolve_lengths
+from k3train.config.lora_checks import has_mxfp4_experts
 from k3train.config.plugins import PLUGIN_KEYS
 from k3train.config.private import revealed, without_indices
 from k3train.config.private_file import read_private
@@ -186,6 +187,7 @@ def _resolve(
     _fill_defaults(tree, default_name)
     from_recipe = typed.isdisjoint(_MODEL_ORIGINS)
     tree["model"] = _with_base_sizes(tree["model"], str(tree["run"]["dir"]), sizes, from_recipe=from_recipe)
+    _fill_lora_defaults(tree)
 
     private = _read_private_values(tree, settings, folders)
     try:
@@ -297,6 +299,18 @@ def _fill_defaults(tree: dict[str, Any], default_name: str) -> None:
 
     if tree.get("rl", {}).get("tasks"):  # An RL step's padding depends on the layout, and would move the router biases.
         tree["train"].setdefault("balancing", "off")
+
+
+def _fill_lora_defaults(tree: dict[str, Any]) -> None:
+    """Under LoRA, turns off what could only change the base, and keeps a base that is in MXFP4 packed."""
+    lora = tree["train"].get("lora")
+    if not isinstance(lora, dict) or lora.get("rank") is None:
+        return
+    tree["train"].setdefault("balancing", "off")
+    tree.setdefault("optim", {}).setdefault("qk_clip", None)
+    pretrained = tree["model"].get("pretrained")
+    if lora.get("packed_base") is None and isinstance(pretrained, str) and has_mxfp4_experts(pretrained):
+        lora["packed_base"] = True
 
 
 def _with_base_sizes(model: dict[str, Any], run_dir: str, sizes: Sizes, *, from_recipe: bool) -> dict[str, Any]:

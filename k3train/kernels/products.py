@@ -46,15 +46,19 @@ class DenseProducts:
 
 
 class GroupedProducts:
-    """The `Products` of a stack of experts. The rows are sorted by expert, and `counts` [E] has each one's number."""
+    """The `Products` of a stack of experts. The rows are sorted by expert, and `counts` [E] has each one's number.
+
+    A frozen stack may be packed in MXFP4. It is then unpacked for each matmul, and only the packed one is kept.
+    """
 
     def __init__(self, counts: Tensor) -> None:
         self.counts = counts
 
     def multiplier(self, x: Tensor) -> Callable[[Tensor], Tensor]:
-        return lambda weight: grouped_matmul(x, weight, self.counts, transposed=True)
+        return lambda weight: grouped_matmul(x, _unpacked(weight, x.dtype), self.counts, transposed=True)
 
     def add_input_gradient(self, total: Tensor | None, d_y: Tensor, weight: Tensor) -> Tensor:
+        weight = _unpacked(weight, d_y.dtype)
         if total is None:
             return grouped_matmul(d_y, weight, self.counts, transposed=False)
         ops.add_grouped_input_gradient(total, d_y, weight, self.counts)
@@ -68,3 +72,7 @@ class GroupedProducts:
             total = x.new_empty(len(self.counts), d_y.shape[1], x.shape[1], dtype=dtype)
         ops.add_grouped_weight_gradient(total, x, d_y, self.counts, accumulate)
         return total
+
+
+def _unpacked(stack: Tensor, dtype: torch.dtype) -> Tensor:
+    return ops.unpack_mxfp4(stack, dtype) if stack.dtype == torch.uint8 else stack

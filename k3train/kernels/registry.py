@@ -50,7 +50,7 @@ OPERATORS = {
     "permute": Operator("permute", ("permute", "combine", "spread", "collect")),
     "router": Operator("router", ("choose_experts",)),
     "loss": Operator("loss", ("linear_cross_entropy",)),
-    "quantise": Operator("quantize", ("round_to_mx",)),
+    "quantise": Operator("quantize", ("round_to_mx", "unpack_mxfp4")),
     "rms_norm": Operator("norms", ("rms_norm",)),
     "fp8": Operator("fp8", ("to_fp8", "from_fp8")),
     "weight_gradient": Operator("weight_gradient", ("add_grouped_weight_gradient",)),
@@ -94,6 +94,7 @@ class Operators:
         self.collect = permute.collect
         self.choose_experts = router.choose_experts
         self.round_to_mx = quantize.round_to_mx
+        self.unpack_mxfp4 = quantize.unpack_mxfp4
         self.rms_norm = norms.rms_norm
         self.to_fp8 = fp8.to_fp8
         self.from_fp8 = fp8.from_fp8

@@ -14,7 +14,7 @@ from k3train.kernels.documents import Documents
 from k3train.kernels.reference.fp8 import BLOCK
 from k3train.kernels.reference.loss import VocabShard
 from k3train.kernels.reference.permute import RowMap, inverse_permutation
-from k3train.kernels.reference.quantize import E2M1, E4M3, GROUP
+from k3train.kernels.reference.quantize import E2M1, E4M3, GROUP, PACKED_GROUP_BYTES
 
 BackendFunctions = Mapping[str, Callable[..., Any]]  # One backend's functions for an operator, by name.
 Tensors = dict[str, Tensor]
@@ -363,12 +363,16 @@ def _quantize(make: _InputFactory, sizes: KernelSizes) -> Case:
     width = max(sizes.expert_width // GROUP, 1) * GROUP
     x = make.normal(sizes.tokens * sizes.chosen, width)
     weight = make.normal(sizes.latent, width, scale=0.02, wide=True)
+    # Bytes of every value, except that the scales stay near 1.
+    packed = make.normal(sizes.latent, width // GROUP * PACKED_GROUP_BYTES, scale=1000, wide=True).int().to(torch.uint8)
+    packed[:, width // 2 :] = packed[:, width // 2 :] % 16 + 120
 
     def run(functions: BackendFunctions) -> Tensors:
         rounded = {"the MXFP8": functions["round_to_mx"](x, E4M3), "the MXFP4": functions["round_to_mx"](weight, E2M1)}
+        rounded["the unpacked MXFP4"] = functions["unpack_mxfp4"](packed, x.dtype)
         return {name: y.view(torch.int16) for name, y in rounded.items()}
 
-    return Case(run, 0, 2 * (x.nbytes + weight.nbytes))
+    return Case(run, 0, 2 * (x.nbytes + weight.nbytes) + packed.nbytes + weight.numel() * x.element_size())
 
 
 def _rms_norm(make: _InputFactory, sizes: KernelSizes) -> Case:

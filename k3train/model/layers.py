@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from k3train.config import ModelConfig
 from k3train.kernels.registry import ops
 from k3train.model.injection import HasActivationPolicy, HasMatmuls, HasTensorParallel, sublayer
+from k3train.model.lora import Adapter, HasAdapters, Multiply, adapted
 
 
 class Weight(nn.Module):
@@ -24,8 +26,12 @@ class Weight(nn.Module):
         return " × ".join(map(str, self.weight.shape))
 
 
-class Linear(Weight, HasActivationPolicy, HasMatmuls):
+class Linear(Weight, HasActivationPolicy, HasMatmuls, HasAdapters):
     """A linear layer without a bias. Unless `allow_fp8` is false, its input and output may be stored in FP8."""
+
+    # Only under LoRA.
+    lora_A: Tensor
+    lora_B: Tensor
 
     def __init__(self, in_width: int, out_width: int, *, allow_fp8: bool = True) -> None:
         super().__init__(out_width, in_width)
@@ -33,6 +39,9 @@ class Linear(Weight, HasActivationPolicy, HasMatmuls):
 
     def forward(self, x: Tensor) -> Tensor:
         return project(x, self)[0]
+
+    def adapter(self) -> Adapter | None:
+        return Adapter(self.lora_A, self.lora_B, self.adapter_scale) if self.adapter_names else None
 
 
 def project(x: Tensor, *layers: Linear) -> Sequence[Tensor]:
@@ -42,9 +51,10 @@ def project(x: Tensor, *layers: Linear) -> Sequence[Tensor]:
     """
     first = layers[0]
     weights = [layer.weight for layer in layers]
-    if first.allow_fp8:
-        return first.activations.matmul(first.matmuls.linear, x, weights)
-    return first.matmuls.linear(x, weights)
+    multiply: Multiply = first.matmuls.linear
+    if any(layer.adapter_names for layer in layers):
+        multiply = partial(adapted, multiply, [layer.adapter() for layer in layers])
+    return first.activations.matmul(multiply, x, weights) if first.allow_fp8 else multiply(x, weights)
 
 
 class Embedding(Weight, HasTensorParallel):

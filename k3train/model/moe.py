@@ -6,12 +6,14 @@ A *pair* is one token with one of its k chosen experts. The experts compute one 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
 from k3train.config import ModelConfig
+from k3train.config.lora_parameters import adapter_names
 from k3train.kernels.reference.permute import count, inverse_permutation, permute
 from k3train.kernels.reference.quantize import E4M3
 from k3train.kernels.reference.router_scores import chosen_scores, router_scores
@@ -19,6 +21,7 @@ from k3train.kernels.registry import ops
 from k3train.model.balancing import RouterStats
 from k3train.model.injection import HasActivationPolicy, HasMatmuls, sublayer
 from k3train.model.layers import FeedForward, Linear, RMSNorm, Weight
+from k3train.model.lora import Adapter, HasAdapters, adapted
 
 
 class Router(Weight, HasActivationPolicy):
@@ -67,7 +70,7 @@ class ReplicatedWeights(Protocol):
         """Starts sending experts from this rank's `stacks`. Returns a call that waits for the copies that it gets."""
 
 
-class Experts(nn.Module, HasActivationPolicy, HasMatmuls):
+class Experts(nn.Module, HasActivationPolicy, HasMatmuls, HasAdapters):
     """The routed experts' matrices, stacked. As in the release, w1 is the gate projection, w3 up and w2 down."""
 
     def __init__(self, config: ModelConfig) -> None:
@@ -103,7 +106,7 @@ class Experts(nn.Module, HasActivationPolicy, HasMatmuls):
         number of rows. The three, and the result, have one tensor for this rank's own experts and, with `replicas`, a
         second for those. The two are kept apart because joining them would copy every row.
         """
-        stacks = (self.w1, self.w2, self.w3)
+        stacks = (self.w1, self.w2, self.w3, *(getattr(self, name) for name in self.adapter_names))
         if replicas is None:
             return [self.feed_forward(x[0], weights[0], counts[0], *stacks)]
         wait_for_copies = replicas.start(stacks)
@@ -111,9 +114,22 @@ class Experts(nn.Module, HasActivationPolicy, HasMatmuls):
         return [own_output, self.feed_forward(x[1], weights[1], counts[1], *wait_for_copies())]
 
     @sublayer("experts")
-    def feed_forward(self, x: Tensor, weights: Tensor, counts: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
-        hidden = self.activations.situ_glu(self.matmuls.grouped(x, (w1, w3), counts), self.caps, weights)
-        return self.matmuls.grouped(self.as_input(hidden), (w2,), counts)[0]
+    def feed_forward(self, x: Tensor, weights: Tensor, counts: Tensor, *stacks: Tensor) -> Tensor:
+        """Computes with `stacks`, which are w1, w2, w3 and any adapters: this rank's own, or replicas."""
+        by_name = dict(zip(("w1", "w2", "w3", *self.adapter_names), stacks, strict=True))
+        hidden = self.activations.situ_glu(self._project(x, counts, by_name, "w1", "w3"), self.caps, weights)
+        return self._project(self.as_input(hidden), counts, by_name, "w2")[0]
+
+    def _project(self, x: Tensor, counts: Tensor, stacks: dict[str, Tensor], *names: str) -> Sequence[Tensor]:
+        """Returns the output for `x` of each of the stacks `names`, with its adapter if it has one."""
+        matrices = [stacks[name] for name in names]
+        if not self.adapter_names:
+            return self.matmuls.grouped(x, matrices, counts)
+        adapters = [
+            Adapter(stacks[a], stacks[b], self.adapter_scale) if a in stacks else None
+            for a, b in map(adapter_names, names)
+        ]
+        return adapted(partial(self.matmuls.grouped, counts=counts), adapters, x, matrices)
 
 
 class TokenDispatcher(HasActivationPolicy):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor, nn
 
 
@@ -21,6 +22,11 @@ class TensorShard:
     def whole(cls, data: Tensor, primary: bool = True) -> TensorShard:
         """Returns the shard that is all of `data`."""
         return cls(data, tuple(data.shape), (0,) * data.ndim, primary)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether it is of a stack of experts in MXFP4, as `ParameterSpec.packed` describes."""
+        return self.data.dtype == torch.uint8
 
     def holding(self, data: Tensor) -> TensorShard:
         """Returns the same slice of another tensor of the same shape, such as a weight's gradient."""

@@ -49,7 +49,8 @@ class Optimizer:
         """Rebuilds the optimizers for the model's current `frozen`. A newly frozen weight keeps its state."""
         model = self._model
         settings = self._settings
-        groups = param_groups(model.config.model, (name for name in model.weights if name not in model.frozen))
+        trained = (name for name in model.weights if name not in model.frozen)
+        groups = param_groups(model.config.model, trained, model.config.lora)
         offloads = (self._state_offload, self._gradient_offload)
         self.muon = Muon(model.weights, model.slices, groups.muon, model.mesh.stage, settings, model.dtype, *offloads)
         self._adamw = AdamW(model.weights, groups.adamw, settings, *offloads)

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from k3train.config import ModelConfig
-from k3train.config.parameters import parameter_specs
+from k3train.config.lora import LoraConfig
+from k3train.config.lora_parameters import specs_with_lora
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,9 @@ class ParamGroups:
     adamw: dict[str, bool]  # Whether each one has weight decay.
 
 
-def param_groups(config: ModelConfig, names: Iterable[str]) -> ParamGroups:
+def param_groups(config: ModelConfig, names: Iterable[str], lora: LoraConfig | None = None) -> ParamGroups:
     """Returns the groups of the parameters `names`, each in the order given."""
-    specs = parameter_specs(config)
+    specs = specs_with_lora(config, lora)
     groups = ParamGroups(muon={}, adamw={})
     for name in names:
         spec = specs[name]

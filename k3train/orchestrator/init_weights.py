@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch.distributed as dist
 
@@ -18,6 +19,7 @@ from k3train.errors import InputError
 from k3train.model.hf.reader import HFReader
 from k3train.model.init import initialize
 from k3train.model.shard import TensorShard
+from k3train.orchestrator.packed_base import fill_and_pack
 from k3train.parallel.parallelize import ParallelModel
 from k3train.storage import locate
 
@@ -34,15 +36,17 @@ def fill_first_weights(model: ParallelModel) -> None:
     if named := config.model.pretrained:
         # If the weights are another run's checkpoint, a rollback of that run may have moved them.
         path = broadcast_from_rank0(lambda: held_path(config, named)) if dist.is_initialized() else named
-        filled = fill_from(path, shards)
-    initialize({name: shard for name, shard in shards.items() if name not in filled}, config.model, config.run.seed)
+        base = {name: shard for name, shard in shards.items() if not model.specs[name].adapts}
+        filled = fill_from(path, base, may_round=config.always_has_qat)
+    from_seed = partial(initialize, config=config.model, seed=config.run.seed, lora=config.lora)
+    fill_and_pack(from_seed, {name: shard for name, shard in shards.items() if name not in filled}, may_round=True)
 
 
-def fill_from(path: str, shards: Mapping[str, TensorShard]) -> set[str]:
+def fill_from(path: str, shards: Mapping[str, TensorShard], *, may_round: bool = False) -> set[str]:
     """Loads shards from the checkpoint or Hugging Face folder at `path`, and returns the names that it has filled.
 
     Those are all of them, except for an MTP layer or a vision tower that the source lacks. In a job, all ranks call it
-    together.
+    together. Only if it `may_round` does it fill packed experts from values that are not in MXFP4.
     """
     found = read_once(lambda: _open(path))
     if isinstance(found, Exception):
@@ -55,13 +59,17 @@ def fill_from(path: str, shards: Mapping[str, TensorShard]) -> set[str]:
         wanted = {name: p for name, p in shards.items() if name in folder.shapes or not name.startswith(_ADDABLE)}
         if missing := wanted.keys() - folder.shapes.keys():
             raise InputError(f"{path} lacks {min(missing)}")
-        folder.fill(wanted)
+        as_stored = {name: shard for name, shard in wanted.items() if shard.is_packed and folder.stored_packed(name)}
+        folder.fill(as_stored)
+        others = {name: shard for name, shard in wanted.items() if name not in as_stored}
+        fill_and_pack(folder.fill, others, may_round=may_round)
         return set(wanted)
     checkpoint, metadata = found
     stored = {name.removeprefix(MODEL_PREFIX) for name in metadata.index.tensors}
     wanted = {name: shard for name, shard in shards.items() if name in stored or not name.startswith(_ADDABLE)}
     try:
-        CheckpointReader(checkpoint, records=metadata).fill({MODEL_PREFIX + name: p for name, p in wanted.items()})
+        reader = CheckpointReader(checkpoint, records=metadata)
+        fill_and_pack(reader.fill, {MODEL_PREFIX + name: p for name, p in wanted.items()}, may_round=may_round)
     except DamagedCheckpoint as error:
         raise damaged_checkpoint_error(checkpoint, error) from None
     return set(wanted)

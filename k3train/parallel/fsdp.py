@@ -116,6 +116,8 @@ class FSDPStage:
         reduce_when_unsharded = config.memory.gradients == "host" or config.parallel.schedule == "zero_bubble"
         dense = _within_replica(mesh.dense_shards)
         expert = _within_replica(mesh.expert_shards)
+        # On a mesh of one rank, FSDP "gathers" a weight by copying it. LoRA's packed experts are used where they are.
+        in_place = {parameter for parameter in dims if parameter.dtype == torch.uint8 and expert.size() == 1}
         # A tensor is asked, and not the device, because a rehearsal's tensors pass for a GPU's on the CPU.
         on_cpu = torch.empty(1, device=mesh.device).is_cpu
         self._frees_weights = sharding == "zero3"
@@ -144,6 +146,7 @@ class FSDPStage:
                     shard_placement_fn=lambda parameter: Shard(dims[parameter]),
                     # The first two arguments are `param_dtype` and `reduce_dtype`.
                     mp_policy=MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False),
+                    ignored_params=in_place,
                 )
             # Each token's loss is already divided by the global count, so gradients are summed, never averaged.
             unit.set_gradient_divide_factor(1.0)

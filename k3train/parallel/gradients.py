@@ -70,7 +70,6 @@ class Gradients:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """Returns this rank's shard of a DTensor, outside autograd."""
-    assert isinstance(tensor, DTensor)
+    """Returns this rank's shard of a DTensor, or all of a tensor that FSDP leaves alone, outside autograd."""
     with torch.no_grad():
-        return tensor.to_local().detach()
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from k3train.config import Config
 from k3train.kernels.matmul_hook import before_matmul
 from k3train.kernels.products import DenseProducts, GroupedProducts, Products
+from k3train.kernels.reference.quantize import unpacked_width
 from k3train.model.backbone import DecoderLayer
 from k3train.model.injection import HasMatmuls, HasTensorParallel, Matmuls
 from k3train.model.k3 import K3
@@ -86,7 +87,7 @@ class _Call:
 
     def announce(self, weight: Tensor) -> None:
         if self.rows_per_token:
-            before_matmul(self.rows_per_token * weight.shape[-2] * weight.shape[-1])
+            before_matmul(self.rows_per_token * weight.shape[-2] * unpacked_width(weight))
 
     def outputs(self, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
         multiply = self.products.multiplier(_rows(x))

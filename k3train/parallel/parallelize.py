@@ -18,13 +18,15 @@ from torch import Tensor, nn
 
 from k3train.config import Config
 from k3train.config.context_methods import exchanges_kda_heads
+from k3train.config.lora_parameters import specs_with_lora
 from k3train.config.parallel_checks import uses_ulysses
-from k3train.config.parameters import parameter_specs
+from k3train.config.parameters import ParameterSpec
 from k3train.config.pipeline_split import incoming_residuals, stage_layers
 from k3train.data.batch import Batch
 from k3train.model.backbone import ResidualBlocks
 from k3train.model.k3 import K3
 from k3train.model.kda import KDACore
+from k3train.model.lora import add_adapters
 from k3train.model.mla import MLA
 from k3train.model.moe import LatentMoE
 from k3train.model.shard import TensorShard
@@ -61,7 +63,8 @@ class ParallelModel:
 
     Attributes:
         specs: The table of the whole model's parameters.
-        weights: This rank's shards of the float32 master weights, by their names in the whole model.
+        weights: This rank's shards of the float32 master weights, by their names in the whole model. Under LoRA only
+            the adapters are such: the base is in the precision of the passes, or packed.
         biases: The routers' biases, which every rank of a stage holds whole.
         slices: For each weight, the slice of it on every rank of the pipeline stage, as `slices_of` gives them.
         frozen: The names of the tensors that are not updated.
@@ -72,7 +75,7 @@ class ParallelModel:
         self.mesh = mesh
         self.dtype: torch.dtype = getattr(torch, config.train.dtype)
         self.slices: dict[str, np.ndarray] = {}
-        self.specs = parameter_specs(config.model)
+        self.specs = specs_with_lora(config.model, config.lora)
         self._replicated_over_tp: list[str] = []
         self.frozen = config.frozen
         ranges = stage_layers(config)
@@ -102,6 +105,8 @@ class ParallelModel:
         config = self.config
         with torch.device("meta"):
             model = K3(config.model, layers)
+        if config.lora:
+            add_adapters(model, config.model, config.lora)
         fsdp_dims = self._split_parameters(model)
         self._inject_parallelism(model)
         deferred = DeferredWeights() if config.parallel.schedule == "zero_bubble" else None
@@ -122,19 +127,26 @@ class ParallelModel:
         """
         mesh = self.mesh
         fsdp_dims = {}
-        for name, whole in list(model.named_parameters()):
+        for name, _ in list(model.named_parameters()):
             spec = self.specs[name]
             placements = placements_of(spec, mesh)
             self.slices[name] = slices_of(spec.shape, placements, mesh)
             split = placements.model_parallel
             if split.axis == "tp" and split.parts < mesh.tp.size:
                 self._replicated_over_tp.append(name)
-            part = whole.detach().narrow(split.dim, 0, -(-spec.shape[split.dim] // split.parts)).contiguous()
+            whole = torch.empty(spec.shape, dtype=self._stored_dtype(spec), device="meta")
+            part = whole.narrow(split.dim, 0, -(-spec.shape[split.dim] // split.parts)).contiguous()
             parameter = nn.Parameter(part, requires_grad=name not in self.frozen)
             module_name, _, attribute = name.rpartition(".")
             model.get_submodule(module_name).register_parameter(attribute, parameter)
             fsdp_dims[parameter] = placements.fsdp.dim
         return fsdp_dims
+
+    def _stored_dtype(self, spec: ParameterSpec) -> torch.dtype:
+        """Returns the dtype of a weight's shards. LoRA's base is never updated, so it needs no float32 master."""
+        if spec.packed:
+            return torch.uint8
+        return self.dtype if self.config.lora and not spec.adapts and not spec.float32 else torch.float32
 
     def _inject_parallelism(self, model: K3) -> None:
         """Assigns tensor, context and expert parallelism to the model's injection points."""

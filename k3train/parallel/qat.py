@@ -32,12 +32,19 @@ def _rounded(shard: Tensor, dtype: torch.dtype) -> Tensor:
 def quantized_experts(stage: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """A context in which FSDP gathers the stage's experts from MXFP4-rounded copies of their shards.
 
-    No expert's weights may be in a gathered state on entry.
+    No expert's weights may be in a gathered state on entry. Packed experts are in MXFP4 already, and LoRA's adapters
+    are served unrounded.
     """
     units: list[Any] = [module for module in stage.modules() if isinstance(module, Experts)]
     # FSDP's lazy initialization resets `_sharded_param_data`, so it must run before that is replaced.
     stage._get_fsdp_state()._lazy_init()  # type: ignore[operator]
-    shards = [shard for unit in units for group in parameter_groups(unit) for shard in group.fsdp_params]
+    shards = [
+        shard
+        for unit in units
+        for group in parameter_groups(unit)
+        for shard in group.fsdp_params
+        if shard.sharded_param.is_floating_point() and shard._module_info.param_name not in unit.adapter_names
+    ]
     masters = [shard._sharded_param_data for shard in shards]
     try:
         for shard, master in zip(shards, masters, strict=True):

@@ -23,7 +23,7 @@ def sum_gradients_in_float32(unit: nn.Module) -> None:
 
     def set_dtypes(*_: Any) -> None:
         for weight in _own_parameters(unit):
-            if weight.dtype != torch.float32:
+            if weight.requires_grad and weight.dtype != torch.float32:
                 weight.grad_dtype = torch.float32
         handle.remove()
 

@@ -50,6 +50,11 @@ def test_zero3_with_state_on_the_host_in_bfloat16(fp8, text_data, tmp_path):
     assert_trains_as_on_the_cpu(config, rounds_coarsely=True)
 
 
+def test_lora_on_a_packed_base(text_data, tmp_path):
+    settings = [*ZERO3_WITH_HOST_STATE.split(), "train.global_batch=4", "train.qat=true", "train.lora.rank=4"]
+    assert_trains_as_on_the_cpu(quick(tmp_path, text_data, *SETTINGS, *settings), rounds_coarsely=True)
+
+
 def test_the_settings_of_k3_pretrain(text_data, tmp_path):
     recipe = load_config("k3-pretrain", ["data.sources=[x]"])
     layout = recipe.parallel.model_dump() | {"dp": 1, "tp": 2, "pp": 2, "virtual_stages": 2, "ep": 2}

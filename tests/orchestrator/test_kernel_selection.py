@@ -343,7 +343,7 @@ def test_trials_have_the_shapes_of_a_step(config, layout):
     assert {shape[0] for shape in seen["step"] - seen["trial"]} <= many_shapes
     unused = {shape[0] for shape in seen["trial"]} - {shape[0] for shape in seen["step"]}
     # This step does not quantize, compress, attend by blocks or send tokens to other ranks' experts.
-    optional = "round_to_mx to_fp8 from_fp8 block_attention block_attention_backward spread collect"
+    optional = "round_to_mx unpack_mxfp4 to_fp8 from_fp8 block_attention block_attention_backward spread collect"
     assert unused <= {*optional.split(), *OPERATORS["situ_glu_fp8"].functions, *many_shapes}
 
 

@@ -87,9 +87,10 @@ class LinearCrossEntropy(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         losses = torch.empty_like(weights)
         rows = logits_type.rows(len(head))
+        trains_head = ctx.needs_input_grad[1]
         if needs_gradient:
             d_hidden = torch.empty_like(hidden)
-            d_head = None if len(hidden) else torch.zeros_like(head)  # The first chunk's matmul makes it.
+            d_head = torch.zeros_like(head) if trains_head and not len(hidden) else None  # Else the first chunk's.
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             logits = logits_type(linear(hidden[chunk], head), targets[chunk] - shard.first)
@@ -99,16 +100,16 @@ class LinearCrossEntropy(torch.autograd.Function):
             if needs_gradient:
                 d_logits = logits.into_gradient(log_sum_exp, weights[chunk]).to(hidden.dtype)
                 d_hidden[chunk] = linear(d_logits, head.T)
-                d_head = add_matmul(d_head, d_logits.T, hidden[chunk], weights.dtype)
+                if trains_head:
+                    d_head = add_matmul(d_head, d_logits.T, hidden[chunk], weights.dtype)
                 del d_logits
             del logits  # Free them before the next chunk's are allocated.
         if needs_gradient:
-            assert d_head is not None
-            ctx.save_for_backward(d_hidden, d_head.to(head.dtype))
+            ctx.save_for_backward(d_hidden, None if d_head is None else d_head.to(head.dtype))
         ctx.mark_non_differentiable(losses)
         return losses @ weights, losses
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_head = ctx.saved_tensors
-        return d_hidden * d_total, d_head * d_total, None, None, None, None, None
+        return d_hidden * d_total, None if d_head is None else d_head * d_total, None, None, None, None, None

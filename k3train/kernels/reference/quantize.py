@@ -16,6 +16,7 @@ from torch import Tensor
 
 GROUP = 32  # Values that share a scale.
 BIAS = 127  # The exponent bias of float32, and of a stored scale.
+PACKED_GROUP_BYTES = GROUP // 2 + 1  # In MXFP4: two values to a byte, and the scale.
 _FRACTION_BITS = 23  # Of float32.
 
 
@@ -97,3 +98,28 @@ class StraightThrough(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None, None]:
         return d_y, None, None
+
+
+def unpacked_width(weight: Tensor) -> int:
+    """Returns the number of values in a row of `weight`, which is packed in MXFP4 if it is uint8."""
+    width = weight.shape[-1]
+    return width // PACKED_GROUP_BYTES * GROUP if weight.dtype == torch.uint8 else width
+
+
+def unpack_mxfp4(packed: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the values [..., in] of `packed` [..., in/2 + in/32], exactly. A row has its codes, and then its scales.
+
+    A code is a sign bit, two bits of exponent and one of fraction. The even column is a byte's low half.
+    """
+    width = unpacked_width(packed)
+    codes, scales = packed.split([width // 2, width // GROUP], -1)
+    # The table of each byte's two values is computed, since a copy from the host would wait for the device.
+    every_byte = torch.arange(256, device=packed.device)
+    code = torch.stack([every_byte & 15, every_byte >> 4], 1)
+    exponent = code >> 1 & 3
+    fraction = code & 1
+    magnitudes = torch.where(exponent > 0, (2 + fraction) << exponent, 2 * fraction) / 4
+    pairs = torch.where(code < 8, magnitudes, -magnitudes).to(dtype)
+    groups = pairs.index_select(0, codes.int().flatten()).view(*scales.shape, GROUP)
+    powers = _power_of_two(scales.int() - BIAS).masked_fill_(scales == 255, torch.nan)  # The format's NaN.
+    return groups.mul_(powers.to(dtype)[..., None]).flatten(-2)

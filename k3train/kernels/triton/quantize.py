@@ -1,11 +1,11 @@
-"""Fake quantization to MXFP4 or MXFP8 in one pass, with the same bits as the PyTorch backend."""
+"""Fake quantization to MXFP4 or MXFP8, and unpacking of MXFP4: each in one pass, with the PyTorch backend's bits."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from k3train.kernels.reference.quantize import GROUP, Element, StraightThrough
+from k3train.kernels.reference.quantize import GROUP, Element, StraightThrough, unpacked_width
 from k3train.kernels.triton.rows import load_wide, rows_of
 
 _GROUPS_PER_PROGRAM = 128
@@ -59,3 +59,39 @@ def _round_groups(
     # bits ^ magnitudes is the sign bit of x.
     signed = (rounded.to(tl.int32, bitcast=True) | (bits ^ magnitudes)).to(tl.float32, bitcast=True)
     tl.store(y + at, signed, inside)
+
+
+def unpack_mxfp4(packed: Tensor, dtype: torch.dtype) -> Tensor:
+    """See `reference.quantize.unpack_mxfp4`."""
+    y = packed.new_empty((*packed.shape[:-1], unpacked_width(packed)), dtype=dtype)
+    groups = y.numel() // GROUP
+    grid = (triton.cdiv(groups, _GROUPS_PER_PROGRAM),)
+    _unpack_groups[grid](packed.contiguous(), y, groups, y.shape[-1] // GROUP, _GROUPS_PER_PROGRAM, GROUP)
+    return y
+
+
+@triton.jit
+def _unpack_groups(
+    packed: tl.tensor,
+    y: tl.tensor,
+    groups: tl.tensor,
+    GROUPS_IN_ROW: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """One program unpacks ROWS groups into `y` [groups, COLUMNS]. A row of `packed` has GROUPS_IN_ROW of them."""
+    group = rows_of(tl.program_id(0), ROWS)
+    inside = group < groups
+    column = tl.arange(0, COLUMNS)[None, :]
+    within_row = group % GROUPS_IN_ROW
+    row = packed + (group - within_row) * (COLUMNS // 2 + 1)
+    byte = tl.load(row + within_row * (COLUMNS // 2) + column // 2, inside, other=0).to(tl.int32)
+    scale = tl.load(row + GROUPS_IN_ROW * (COLUMNS // 2) + within_row, inside, other=0).to(tl.int32)
+    code = (byte >> (column % 2 * 4)) & 15
+    exponent = (code >> 1) & 3
+    fraction = code & 1
+    magnitude = tl.where(exponent > 0, (2 + fraction) << exponent, 2 * fraction).to(tl.float32) * 0.25
+    # The scale is a float32's exponent bits. 0x400000 is 2^−127, which is subnormal, and 255 stands for NaN.
+    power = tl.where(scale == 255, 0x7FC00000, tl.maximum(scale << 23, 0x400000)).to(tl.float32, bitcast=True)
+    signed = ((magnitude * power).to(tl.int32, bitcast=True) | ((code & 8) << 28)).to(tl.float32, bitcast=True)
+    tl.store(y + group * COLUMNS + column, signed, inside)

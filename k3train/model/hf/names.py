@@ -10,8 +10,8 @@ from k3train.config.parameters import ParameterSpec, parameter_specs
 
 def expert_name(spec: ParameterSpec, expert: int) -> str:
     """Returns the Hugging Face name of one expert's matrix in a stack: ``experts.w1`` has ``experts.7.w1.weight``."""
-    prefix, _, matrix = spec.hf_name.rpartition(".")
-    return f"{prefix}.{expert}.{matrix}.weight"
+    prefix, _, matrix = spec.hf_name.rpartition(".experts.")
+    return f"{prefix}.experts.{expert}.{matrix}.weight"
 
 
 def storage_dtype(spec: ParameterSpec, model_dtype: torch.dtype) -> torch.dtype:

@@ -13,7 +13,7 @@ from k3train.config import ModelConfig
 from k3train.config.hf_config import DRAFT_WEIGHTS, SINGLE_FILE, weight_files
 from k3train.config.parameters import ParameterSpec, parameter_specs
 from k3train.errors import InputError, some
-from k3train.kernels.reference.quantize import GROUP
+from k3train.kernels.reference.quantize import GROUP, unpacked_width
 from k3train.model.hf import mxfp4
 from k3train.model.hf.names import expert_name, model_shapes
 from k3train.model.safetensors_io import SafetensorsFile
@@ -46,14 +46,22 @@ class HFReader:
 
     @torch.no_grad()
     def fill(self, shards: Mapping[str, TensorShard]) -> None:
-        """Reads each shard's values into its `data`. The keys are our names, not Hugging Face's."""
+        """Reads each shard's values into its `data`. The keys are our names, not Hugging Face's.
+
+        A packed shard gets the stored bytes, so its tensor must be `stored_packed`.
+        """
         for name, shard in shards.items():
             spec = self._specs[name]
             if spec.is_expert_stack:
+                fill = self._fill_packed if shard.is_packed else self._fill_one
                 for expert, matrix in enumerate(shard.data, shard.offset[0]):
-                    self._fill_one(expert_name(spec, expert), TensorShard(matrix, shard.shape[1:], shard.offset[1:]))
+                    fill(expert_name(spec, expert), TensorShard(matrix, shard.shape[1:], shard.offset[1:]))
             else:
                 self._fill_one(spec.hf_name, shard)
+
+    def stored_packed(self, name: str) -> bool:
+        """Returns whether the folder has all of one of our tensors in MXFP4."""
+        return all(stored.endswith(("_packed", "_scale")) for stored in self._stored_names(self._specs[name]))
 
     def _open_file(self, name: str) -> SafetensorsFile:
         try:
@@ -100,6 +108,18 @@ class HFReader:
         is_padded = padded_length > length and file.specs[name].shape == (padded_length,)
         return is_padded and not file.read(name, slice(length, None)).any()
 
+    def _read_mxfp4(self, name: str, shape: tuple[int, ...], rows: slice) -> tuple[Tensor, Tensor]:
+        """Returns the codes and the scales of some rows of the matrix `name`, whose values have `shape`."""
+        return (
+            self._read(f"{name}_packed", (shape[0], shape[1] // 2), rows, packed=True),
+            self._read(f"{name}_scale", (shape[0], shape[1] // GROUP), rows, packed=True),
+        )
+
+    def _fill_packed(self, name: str, shard: TensorShard) -> None:
+        """Fills `shard`, which has whole rows of a packed matrix, with the stored bytes."""
+        rows = slice(shard.offset[0], shard.offset[0] + len(shard.data))
+        shard.data.copy_(torch.cat(self._read_mxfp4(name, (shard.shape[0], unpacked_width(shard.data)), rows), 1))
+
     def _fill_one(self, name: str, shard: TensorShard) -> None:
         """Fills `shard` from the stored tensor `name`, some rows at a time, and unpacks MXFP4."""
         shape = shard.shape
@@ -114,8 +134,5 @@ class HFReader:
             elif len(shape) != 2 or shape[1] % GROUP:
                 raise InputError(f"{self._folder}: {name}_packed cannot be MXFP4 for a tensor of shape {list(shape)}")
             else:
-                values = mxfp4.decode(
-                    self._read(f"{name}_packed", (shape[0], shape[1] // 2), rows, packed=True),
-                    self._read(f"{name}_scale", (shape[0], shape[1] // GROUP), rows, packed=True),
-                )
+                values = mxfp4.decode(*self._read_mxfp4(name, shape, rows))
             target.copy_(values[:, *others])

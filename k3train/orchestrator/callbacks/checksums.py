@@ -1,4 +1,4 @@
-"""Checksums of many float32 tensors, on their device and in few kernels."""
+"""Checksums of many tensors, on their device and in few kernels."""
 
 from __future__ import annotations
 
@@ -27,16 +27,20 @@ class Checksums:
     """Computes a checksum for each *row* of `_ROW` consecutive values of some tensors.
 
     A checksum is the sum of the values' bit patterns as int32, which wraps around, so any change of one value shows.
+    Narrower values are read four bytes at a time, so up to three bytes at a tensor's end may not count.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
         self._device = device
         self._batches: list[list[Tensor]] = []  # Each is concatenated and summed at once, and is whole rows long.
         self._spans: list[_Span] = []  # In the order of their checksums.
+        self._values_per_word: dict[str, int] = {}
         zeros = torch.zeros(_ROW, dtype=torch.int32, device=device)
         small = []
         for name, tensor in tensors.items():
-            bits = tensor.view(-1).view(torch.int32) if tensor.numel() else zeros[:0]
+            self._values_per_word[name] = per_word = max(1, 4 // tensor.element_size())
+            count = tensor.numel() // per_word * per_word
+            bits = tensor.view(-1)[:count].view(torch.int32) if count else zeros[:0]
             # The whole rows of a large tensor are summed in place. All else is copied together with other tensors.
             is_large = len(bits) > _JOINED_VALUES // 16
             whole = len(bits) // _ROW * _ROW if is_large else 0
@@ -69,7 +73,8 @@ class Checksums:
         """Returns the tensor that checksum number `row` covers, and the index of its first value there."""
         index = bisect.bisect_right(self._starts, row) - 1
         span = self._spans[index]
-        return span.tensor, span.first_value + (row - self._starts[index]) * _ROW
+        word = span.first_value + (row - self._starts[index]) * _ROW
+        return span.tensor, word * self._values_per_word[span.tensor]
 
 
 def digest(sums: Tensor) -> Tensor:

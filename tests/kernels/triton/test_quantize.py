@@ -32,10 +32,23 @@ def test_it_gives_the_bits_of_the_pytorch_backend(name, dtype, device):
     assert not triton_backend.round_to_mx(x[:1], element)[0, [3, 40]].isfinite().any()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_it_unpacks_to_the_bits_of_the_pytorch_backend(dtype, device):
+    packed = torch.randint(256, (3, 50, 48 + 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    packed[..., 48:].clamp_(2, 250)  # The interpreter's bfloat16 has no subnormals.
+    values = triton_backend.unpack_mxfp4(packed.to(device), dtype).cpu()
+    assert values.view(torch.int16).equal(torch_backend.unpack_mxfp4(packed, dtype).view(torch.int16))
+    packed[0, 0, 49] = 255
+    is_nan = triton_backend.unpack_mxfp4(packed.to(device), dtype)[0, 0].isnan()
+    assert is_nan.tolist() == [False] * 32 + [True] * 32 + [False] * 32
+    assert triton_backend.unpack_mxfp4(packed[:0].to(device), dtype).shape == (0, 50, 96)
+
+
 @pytest.mark.compiles
 def test_it_fits_at_full_size():
     def call():
         triton_backend.round_to_mx(meta(2**21, 3072), torch_backend.E4M3)
         triton_backend.round_to_mx(meta(2**24, dtype=torch.float32), torch_backend.E2M1)
+        triton_backend.unpack_mxfp4(meta(896, 3072, 1904, dtype=torch.uint8), torch.bfloat16)
 
     assert_fit(call)
