@@ -23,6 +23,9 @@ from k3train.model.injection import HasActivationPolicy, HasMatmuls, sublayer
 from k3train.model.layers import FeedForward, Linear, RMSNorm, Weight
 from k3train.model.lora import Adapter, HasAdapters, adapted
 
+# Maps the experts that a router chose [tokens, k] to those that are used instead.
+ExpertOverride = Callable[[Tensor], Tensor]
+
 
 class Router(Weight, HasActivationPolicy):
     """Chooses each token's top k experts by score plus bias.
@@ -40,10 +43,13 @@ class Router(Weight, HasActivationPolicy):
         # The optimizer puts its statistics here, to balance the experts and to report their load.
         self.stats: RouterStats | None = None
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns each token's experts and their routing weights, both [tokens, k]."""
+    def forward(self, x: Tensor, override: ExpertOverride | None = None) -> tuple[Tensor, Tensor]:
+        """Returns each token's experts and their routing weights, both [tokens, k].
+
+        The experts of an `override` get their weights from this router's scores, with their gradient.
+        """
         scores = router_scores(x, self.weight)
-        ids = self.activations.once(lambda: self.choose(scores))
+        ids = self.activations.once(lambda: override(self.choose(scores)) if override else self.choose(scores))
         weights = chosen_scores(x, self.weight, scores, ids)
         if self.chosen > 1:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -170,11 +176,11 @@ class LatentMoE(nn.Module):
         self.shared_experts = FeedForward(config, config.num_shared_experts * config.moe_intermediate_size)
         self.dispatch = TokenDispatcher()
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, override: ExpertOverride | None = None) -> Tensor:
         shared_experts = self.shared_experts
         wait_for_all_tokens = shared_experts.tp.start_gather(x)
         tokens = x.flatten(0, -2)
-        ids, weights = self.gate(tokens)
+        ids, weights = self.gate(tokens, override)
         wait = self.dispatch.start(
             lambda: self.experts.as_input(self.routed_expert_down_proj(tokens)), ids, weights, self.experts
         )
