@@ -217,7 +217,7 @@ def _seeds(setting: Setting) -> list[Choice]:
 
 def _take_name_and_folder(sweep: Sweep, folder: str | None) -> None:
     """Takes ``run.name`` and ``run.dir`` from the settings, since they are those of the whole sweep."""
-    given = {}
+    given: dict[str, str] = {}
     for settings in (sweep.settings, sweep.overrides):
         given |= {each.key: str(each.value) for each in settings if each.key in _KEYS_OF_THE_SWEEP and each.value}
         settings[:] = [each for each in settings if each.key not in _KEYS_OF_THE_SWEEP]

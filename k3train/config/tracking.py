@@ -27,7 +27,7 @@ def _flat_tags(value: Any, prefix: str = "") -> dict[str, Any]:
     """Returns tags by their dotted names, which the loader has split. A tag without a value is left out."""
     if not isinstance(value, dict | None):
         raise ValueError("takes names with values, as in mlflow.tags.team=pretraining")
-    tags = {}
+    tags: dict[str, Any] = {}
     for name, item in (value or {}).items():
         if isinstance(item, dict):
             tags |= _flat_tags(item, f"{prefix}{name}.")

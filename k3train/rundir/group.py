@@ -59,10 +59,8 @@ def apply_group(config: Config, *, again: bool = False) -> list[str]:
         if folder != run_dir and not os.path.isdir(folder):  # An outage of the remote tier must not stop a start.
             continue
         try:
-            if sharing.shared_gid(folder) == gid and not (again and gid is not None):
-                failed = []
-            else:
-                failed = sharing.unshare(folder, is_private) if gid is None else sharing.share(folder, gid, is_private)
+            is_applied = sharing.shared_gid(folder) == gid and not (again and gid is not None)
+            failed, linked = ([], []) if is_applied else _change_group(folder, gid)
         except OSError as error:
             problem = f"run.group={config.run.group or 'null'} cannot be applied to {folder} ({error.strerror})"
             if folder == run_dir:
@@ -72,10 +70,30 @@ def apply_group(config: Config, *, again: bool = False) -> list[str]:
         if failed:
             names = some([str(path) for path in failed], 3)
             warnings.append(f"run.group could not be applied to {names}: only a file's owner can change its group")
+        if linked:
+            names = some(sorted({str(path.parent) for path in linked}), 3)
+            warnings.append(f"the files in {names} keep their group, since a branch or its parent has them too")
         if gid is not None:
             warnings += _closed_parents(folder, gid)
     sharing.allow_group(run_dir)
     return warnings
+
+
+def _change_group(folder: Path, gid: int | None) -> tuple[list[Path], list[Path]]:
+    """Shares a folder with a group, or with none. Returns the files that failed, and the linked ones that were left.
+
+    A hard-linked file that is shared with another group stays so, since that group may need it in the other run.
+    """
+    linked = []
+
+    def is_left(path: Path, status: os.stat_result) -> bool:
+        if status.st_nlink > 1 and status.st_gid != gid and status.st_mode & stat.S_IWGRP:
+            linked.append(path)
+            return True
+        return is_private(path, status)
+
+    failed = sharing.unshare(folder, is_left) if gid is None else sharing.share(folder, gid, is_left)
+    return failed, linked
 
 
 def is_private(path: Path, status: os.stat_result) -> bool:

@@ -23,7 +23,7 @@ from k3train.monitoring.format import amount
 from k3train.rundir import RunDir, anomalies, group, parent
 from k3train.rundir.bad_nodes import bad_nodes
 from k3train.rundir.rollbacks import RollbackHistory
-from k3train.storage import StoragePath, locate
+from k3train.storage import StoragePath, locate, sharing
 from k3train.storage.timeouts import within
 
 # Takes a label and a number of bytes, and yields a function that takes how many of them are done.
@@ -147,8 +147,10 @@ class BranchFolder:
         point = self._point
         transfer = self._transfer
         source = str(point.checkpoint.folder)
-        with self._reading_checkpoint():
-            transfer.link()
+        # Linked files have one Unix group, so sharing the branch with another would take them from the parent's.
+        if sharing.shared_gid(Path(str(point.root))) in (None, group.checked_gid(self._config)):
+            with self._reading_checkpoint():
+                transfer.link()
         if total := transfer.missing_bytes:
             warning = hold(self._config, source) if point.checkpoint.tier != LOCAL else None
             if warning:

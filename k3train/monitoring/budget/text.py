@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from k3train.monitoring.format import amount, one_line
@@ -35,7 +35,7 @@ def epochs_text(epochs: float | None) -> str:
 def source_rows(sources: Sequence[Source]) -> list[list[str]]:
     """Returns a header and a row for each source. A column that would tell nothing is left out."""
     columns = {"size": ("dataset_tokens", tokens_text), "tokens": ("tokens", tokens_text)}
-    optional = {"epochs": ("epochs", epochs_text)}
+    optional: dict[str, tuple[str, Callable[[float | None], str]]] = {"epochs": ("epochs", epochs_text)}
     if any(source.get("skipped_tokens") for source in sources):
         optional["skipped"] = ("skipped_tokens", tokens_text)
     if any(source.get("tokens_at_end", source["tokens"]) != source["tokens"] for source in sources):

@@ -35,8 +35,8 @@ class Registered:
 
     name: str
     version: int
-    source: str
-    mlflow_run_id: str
+    source: str | None
+    mlflow_run_id: str | None
     is_new: bool  # False if the export had been registered under this name before.
 
 

@@ -32,7 +32,7 @@ class StepScore:
     def main_metrics(self) -> list[str]:
         """Returns the names of the most telling metrics: rewards, or else the accepted length, or else the loss."""
         by_domain = [name for name in self.last if name.startswith("val_reward/")]
-        overall = [name for name in ("val_reward", "val_accepted_length", "val_loss") if name in self.last]
+        overall: list[str] = [name for name in ("val_reward", "val_accepted_length", "val_loss") if name in self.last]
         return by_domain or overall[:1]
 
 

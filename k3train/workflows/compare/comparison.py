@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from k3train.config.flops import parameters
@@ -84,7 +85,7 @@ class Comparison:
     def _multiplier(self, baseline: Ladder, other: Ladder) -> dict[str, Any]:
         """Returns the multiplier in the middle of the losses that both ladders reach and at their ends, or why not."""
         names = {"ladder": other.name, "baseline": baseline.name}
-        without = names | dict.fromkeys(("value", "low", "high", "loss")) | {"ends": []}
+        without: dict[str, Any] = names | dict.fromkeys(("value", "low", "high", "loss")) | {"ends": []}
         base_law = baseline.law
         law = other.law
         if base_law is None or law is None:
@@ -117,7 +118,7 @@ class Comparison:
 def _compared(results: Sequence[RunResult]) -> list[ComparedRun]:
     """Names each run by its path below the folder that holds them all."""
     root = os.path.commonpath([result.run.path.parent for result in results])
-    sizes = {}
+    sizes: dict[Path, str] = {}
     for pool in grouped(results, lambda result: result.sweep):
         sizes |= dict(zip((each.run.path for each in pool), sizes_of([each.config for each in pool]), strict=True))
     settings = differing_settings([result.config for result in results])

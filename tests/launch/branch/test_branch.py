@@ -19,7 +19,7 @@ from k3train.checkpoint.store.pretrained import load_run_config
 from k3train.checkpoint.store.tiers import committed
 from k3train.launch.branch import code
 from k3train.oncall.rollback import roll_back
-from k3train.rundir import RunDir, anomalies
+from k3train.rundir import RunDir, anomalies, group
 from k3train.rundir.parent import Parent, check_finished, read_parent
 from k3train.rundir.rollbacks import RollbackHistory
 from k3train.storage import locate
@@ -286,3 +286,29 @@ def test_a_parents_older_k3train_gets_no_key_that_it_lacks_unless_that_was_chang
     values = parents | {"optim": {"lr": 2, "new": 0, "newer": 3}, "data": {"sources": [{"path": "b", "name": None}]}}
     expected = {"optim": {"lr": 2, "newer": 3}, "data": {"sources": [{"path": "b"}]}}
     assert code._without_new_keys(values, parents, known) == expected
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files to any group")
+def test_a_branch_leaves_the_group_of_its_parents_files(parent, tmp_path, unstarted):
+    def share(run, name):
+        config = RunDir(run).config().replace(run={"group": name})
+        RunDir(run).save_config(config)
+        return group.apply_group(config)
+
+    def access():
+        status = (parent / SHARD).stat()
+        return status.st_gid, status.st_mode
+
+    share(parent, "61001")
+    before = access()
+    branch(parent, 4, tmp_path / "other", "run.group=61002")
+    share(tmp_path / "other", "61002")
+    assert (tmp_path / "other" / SHARD).stat().st_gid == 61002 and access() == before
+
+    same = tmp_path / "same"
+    branch(parent, 4, same)
+    share(same, "61001")
+    assert (same / SHARD).samefile(parent / SHARD)
+    assert any("keep their group" in warning for warning in share(same, "61002"))
+    share(same, None)
+    assert access() == before
