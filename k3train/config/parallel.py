@@ -48,6 +48,17 @@ class ParallelConfig(Section):
     timeout_seconds: PositiveReal = 1800.0
     """How long a rank waits for the others."""
 
+    def runnable_micro_batches(self, at_least: int) -> int:
+        """Returns the fewest micro-batches, from `at_least` on, that the schedule can run.
+
+        An interleaved schedule deals them into equal rounds of at least pp.
+        """
+        is_interleaved = self.schedule == "zero_bubble" or (self.schedule == "1f1b" and self.virtual_stages > 1)
+        count = at_least
+        while is_interleaved and count % max(1, count // self.pp):
+            count += 1
+        return count
+
 
 class KernelsConfig(Section):
     """The ``kernels`` section: which implementation runs each operator."""

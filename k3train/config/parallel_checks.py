@@ -94,11 +94,11 @@ def _check(config: Config, require: Require) -> None:
 def _check_rollouts(config: Config) -> None:
     degrees = {axis: getattr(config.parallel, axis) for axis in ("tp", "cp", "pp")}
     used = [f"parallel.{axis}={degree}" for axis, degree in degrees.items() if degree > 1]
-    if config.rl.tasks and used:
+    if config.rl.tasks and used and not config.rl.engine.enabled:
         raise InputError(
-            f"rollouts run under data and expert parallelism only, so rl.tasks cannot have {' or '.join(used)}. "
-            f"Give those ranks to parallel.dp={world_size(config)}; parallel.ep and parallel.sharding=zero3 then "
-            "divide the weights among them."
+            "the built-in sampler runs under data and expert parallelism only, so without rl.engine, rl.tasks cannot "
+            f"have {' or '.join(used)}. Sample on an engine, or give those ranks to parallel.dp={world_size(config)}; "
+            "parallel.ep and parallel.sharding=zero3 then divide the weights among them."
         )
 
 
@@ -181,16 +181,10 @@ def _check_batch(config: Config, phase: PhaseSettings, require: Require) -> None
     )
 
 
-def _needs_equal_rounds(config: Config) -> bool:
-    parallel = config.parallel
-    return parallel.schedule == "zero_bubble" or (parallel.schedule == "1f1b" and parallel.virtual_stages > 1)
-
-
 def _can_deal(config: Config, batch: int, micro_batch: int) -> bool:
     """Returns whether a batch divides evenly among the data-parallel ranks, and into the pipeline's rounds."""
     micro_batches, remainder = divmod(batch, (config.parallel.dp or 1) * micro_batch)
-    rounds = max(1, micro_batches // config.parallel.pp) if _needs_equal_rounds(config) else 1
-    return remainder == 0 and micro_batches % rounds == 0
+    return remainder == 0 and config.parallel.runnable_micro_batches(micro_batches) == micro_batches
 
 
 def _check_ramp(config: Config) -> None:

@@ -35,8 +35,9 @@ def phases_of(config: Config) -> list[PhaseSettings]:
     if config.rl.tasks:
         # An RL step's batch depends on its rollouts. This is its size if each rollout fills one sequence.
         sequences_per_pass = config.train.micro_batch * (config.parallel.dp or 1)
-        # It is rounded up to whole micro-batches on every data-parallel rank.
-        sequences = -(-config.rl.prompts * config.rl.answers // sequences_per_pass) * sequences_per_pass
+        # It is rounded up to whole micro-batches on every data-parallel rank, in a number that the schedule can run.
+        passes = -(-config.rl.prompts * config.rl.answers // sequences_per_pass)
+        sequences = config.parallel.runnable_micro_batches(passes) * sequences_per_pass
         return [PhaseSettings(0, 1, config.data.seq_len, sequences, config.train.micro_batch, (), config.train.qat)]
     for index, phase in enumerate(config.stages or (TrainingPhase(steps=config.train.steps),)):
         phases.append(

@@ -9,6 +9,7 @@ from k3train.config import Config, ModelConfig
 from k3train.config.deferred import check_complete
 from k3train.config.fields import BUILTIN_PREFIX
 from k3train.config.loader import from_dict
+from k3train.config.lora import LoraConfig
 from k3train.config.memory import MemoryConfig
 from k3train.config.parallel_checks import check_layout
 from k3train.data.manifest import TokenizerInfo
@@ -146,10 +147,12 @@ def _missing_lengths_error(config: Config, index: int, rule: str, counted: str) 
 def teacher_config(config: Config, model: ModelConfig) -> Config:
     """Returns the config for a forward pass of the teacher `model`, in the run's layout."""
     model = model.model_copy(update={"num_nextn_predict_layers": 0, "vision": None, "pretrained": None})
-    config = config.model_copy(update={"model": model, "memory": MemoryConfig()})
-    return config.replace(
-        train={"freeze": (), "unfreeze": (), "qat": config.train.qat and not model.width_unfit_for_mxfp4}
-    )
+    parallel = config.parallel
+    if model.num_hidden_layers != config.model.num_hidden_layers:  # The student's division into stages may not fit.
+        parallel = parallel.model_copy(update={"stage_layers": (), "virtual_stages": 1, "schedule": "1f1b"})
+    config = config.model_copy(update={"model": model, "memory": MemoryConfig(), "parallel": parallel})
+    qat = config.train.qat and not model.width_unfit_for_mxfp4
+    return config.replace(train={"freeze": (), "unfreeze": (), "qat": qat, "lora": LoraConfig()})
 
 
 def _check_teachers(config: Config, tokenizer: TokenizerInfo) -> None:

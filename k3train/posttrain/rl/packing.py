@@ -1,4 +1,7 @@
-"""Packs a step's rollouts into rows of ``data.seq_len`` tokens, and deals the rows evenly to the ranks."""
+"""Packs a step's rollouts into rows of ``data.seq_len`` tokens, and deals the rows evenly to the replicas.
+
+A *replica* is the tp × cp × pp ranks at one data-parallel index. They all get the same batch.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,10 @@ import xxhash
 from k3train.config import Config
 from k3train.data.batch import NO_TARGET, Batch
 from k3train.parallel.mesh import Mesh
-from k3train.posttrain.rl.exchange import send_rollouts
+from k3train.posttrain.rl.exchange import replica_ranks, send
 from k3train.posttrain.rl.finished_groups import FinishedGroups, summed
 from k3train.posttrain.rl.rewards import Rewards, has_learning_signal
+from k3train.posttrain.rl.rollout import Rollout
 
 _MAX_PADDING_DOCUMENT = 4096
 
@@ -44,7 +48,7 @@ def best_fit(lengths: Sequence[int], seq_len: int) -> list[tuple[int, int]]:
 
 @dataclass(frozen=True)
 class PackedRollouts:
-    """A rank's batch of rollouts. Each array is [rows, seq_len], and describes the token that is the target there."""
+    """A replica's batch. Each array is [rows, seq_len], and describes the token that is the target there."""
 
     batch: Batch
     micro_batch: int
@@ -57,17 +61,17 @@ class PackedRollouts:
 
 
 class _Destination(NamedTuple):
-    """Where a rollout begins in the batch of some rank."""
+    """Where a rollout begins in the batch of some replica."""
 
-    rank: int
+    replica: int
     row: int
     column: int
 
 
 def _assign_rows(
-    groups: FinishedGroups, known: np.ndarray, parts: Sequence[int], seq_len: int, rank_count: int
+    groups: FinishedGroups, known: np.ndarray, parts: Sequence[int], seq_len: int, replicas: int
 ) -> tuple[dict[tuple[int, int], _Destination], dict[int, range]]:
-    """Returns the destination of each (prompt, answer) in the mask `known`, and the rows of each part on a rank."""
+    """Returns the destination of each (prompt, answer) in the mask `known`, and each part's rows in a batch."""
     destinations: dict[tuple[int, int], _Destination] = {}
     part_rows: dict[int, range] = {}
     first_row = 0
@@ -78,10 +82,10 @@ def _assign_rows(
         if not fitted:
             continue
         for (prompt, answer), (row, column) in zip(np.argwhere(chosen).tolist(), fitted, strict=True):
-            destinations[prompt, answer] = _Destination(row % rank_count, first_row + row // rank_count, column)
-        rows_per_rank = max(row for row, _ in fitted) // rank_count + 1
-        part_rows[part] = range(first_row, first_row + rows_per_rank)
-        first_row += rows_per_rank
+            destinations[prompt, answer] = _Destination(row % replicas, first_row + row // replicas, column)
+        rows_per_replica = max(row for row, _ in fitted) // replicas + 1
+        part_rows[part] = range(first_row, first_row + rows_per_replica)
+        first_row += rows_per_replica
     return destinations, part_rows
 
 
@@ -97,8 +101,8 @@ def pack(
     known = rewards.known
     destinations, part_rows = _assign_rows(groups, known, parts, seq_len, mesh.dp.size)
     rows = sum(map(len, part_rows.values()))
-    # Uses the fewest micro-batches that hold the rows, and makes them as small as that number allows.
-    micro_batches = math.ceil(rows / config.train.micro_batch)
+    # Uses the fewest micro-batches that hold the rows and suit the schedule, and makes them as small as that allows.
+    micro_batches = config.parallel.runnable_micro_batches(math.ceil(rows / config.train.micro_batch))
     micro_batch = math.ceil(rows / micro_batches)
 
     shape = micro_batches * micro_batch, seq_len
@@ -109,8 +113,9 @@ def pack(
     group_tokens = (groups.generated * known).sum(1)
     group_count = np.count_nonzero(group_tokens)
     learns = has_learning_signal(rewards, config)
-    trained = [rollout for rollout in groups.own if known[groups.place(rollout)]]
-    for rollout in send_rollouts(mesh, ((destinations[groups.place(rollout)].rank, rollout) for rollout in trained)):
+    own = {rollout: destinations[groups.place(rollout)] for rollout in groups.own if known[groups.place(rollout)]}
+    outgoing = ((replica_ranks(mesh, place.replica).ravel().tolist(), rollout) for rollout, place in own.items())
+    for rollout in send(mesh, outgoing, Rollout.to_bytes, Rollout.from_bytes):
         prompt, answer = groups.place(rollout)
         row = destinations[prompt, answer].row
         column = destinations[prompt, answer].column

@@ -29,17 +29,19 @@ from k3train.posttrain.rl.packing import PackedRollouts
 
 
 class _LogProbCollector:
-    """An `Objective` without a loss, which keeps each micro-batch's log-probabilities."""
+    """An `Objective` without a loss, which keeps each micro-batch's log-probabilities, with their positions."""
 
     terms = 0
 
     def __init__(self, temperature: float) -> None:
         self._temperature = temperature
         self.log_probs: list[Tensor] = []
+        self.positions = np.empty(0, np.int64)  # This context-parallel rank's.
 
     def __call__(self, model: K3, micro: MicroBatch, sources: ResidualBlocks) -> Tensor:
         hidden = tempered(model.readout(sources)[1], self._temperature)
         self.log_probs.append(log_probs_of(model, hidden, micro.on_device(micro.batch.targets)))
+        self.positions = micro.layout.context
         return self.log_probs[-1]
 
 
@@ -88,7 +90,10 @@ class Teachers:
         self._on_host: dict[int, dict[str, Tensor]] = {}
 
     def log_probs(self, packed: PackedRollouts) -> np.ndarray:
-        """Returns each target's log-probability under its teacher. The parts of `packed` are the teachers' indexes."""
+        """Returns each target's log-probability under its teacher. The parts of `packed` are the teachers' indexes.
+
+        A rank gets those that its objective reads: in the last pipeline stage, and at its context-parallel positions.
+        """
         found = np.zeros_like(packed.log_probs)
         size = packed.micro_batch
         for teacher, rows in packed.parts.items():
@@ -102,7 +107,8 @@ class Teachers:
                 source = self._sources[teacher]  # A Hugging Face folder does not say whether it had QAT.
                 with holder.model.quantized(source.qat if source.checkpoint else holder.model.config.train.qat):
                     holder.model.evaluate(batches, collector)
-                found[rows] = torch.cat(collector.log_probs).cpu().numpy()
+            if collector.log_probs:
+                found[rows.start : rows.stop, collector.positions] = torch.cat(collector.log_probs).cpu().numpy()
         return found
 
     @torch.no_grad()
