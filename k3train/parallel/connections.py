@@ -56,11 +56,12 @@ def connect(config: Config, mesh: Mesh) -> None:
     # Muon's peers. Which of them it uses depends on the frozen weights, and those can change during a run.
     _connect_peers(mesh.stage, RankGrid.of(mesh.stage.size).peers(mesh.stage.rank), device)
     if config.rl.tasks:
-        _connect_all_gather(mesh.dp, sizes, device)
-        for hop in doubling_hops(mesh.dp.size):
-            ahead = (mesh.dp.rank + hop) % mesh.dp.size
-            behind = (mesh.dp.rank - hop) % mesh.dp.size
-            mesh.dp.send_and_receive({ahead: torch.zeros(1, device=device)}, {behind: torch.empty(1, device=device)})
+        _connect_all_gather(mesh.world, sizes, device)
+        world = mesh.world
+        for hop in doubling_hops(world.size):
+            ahead = (world.rank + hop) % world.size
+            behind = (world.rank - hop) % world.size
+            world.send_and_receive({ahead: torch.zeros(1, device=device)}, {behind: torch.empty(1, device=device)})
 
 
 def doubling_hops(ranks: int) -> list[int]:

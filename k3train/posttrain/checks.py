@@ -51,6 +51,10 @@ def check_tasks(config: Config, state: dict[str, Any] | None, notes: Notes | Non
             f"the tokenizer {tokenizer.name} has {tokenizer.vocab_size} ids, more than "
             f"model.vocab_size={config.model.vocab_size}. Name the model's own in rl.tokenizer."
         )
+    if config.rl.engine.enabled:
+        from k3train.posttrain.engines.check import check_engines
+
+        check_engines(config, notes)
     _check_teachers(config, tokenizer)
     references = ReferenceLengths(config)
     for index, summary in enumerate(inspect_tasks(config.rl.tasks, config.rl.call_timeout_seconds)):

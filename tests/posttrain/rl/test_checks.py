@@ -19,7 +19,10 @@ RIDDLES = "rl.tasks=[builtin:riddles]", "data.seq_len=256"
 @pytest.mark.parametrize(
     ("overrides", "said"),
     [
-        (["parallel.tp=2", "parallel.pp=2"], "cannot have parallel.tp=2 or parallel.pp=2.*parallel.dp=4"),
+        (
+            ["parallel.tp=2", "parallel.pp=2"],
+            "without rl.engine.*cannot have parallel.tp=2 or parallel.pp=2.*parallel.dp=4",
+        ),
         (["parallel.cp=2"], "data and expert parallelism only"),
         (["rl.answers=1"], "nothing to be compared with"),
         (["data.seq_len=4"], "rl.tasks.0.*the prompt has 4 tokens"),
