@@ -83,6 +83,18 @@ class RLConfig(Section):
     """The room for an environment's snapshot in a paused rollout."""
     samples: Count = 8
     """How many rollouts are kept now and then, for people to read."""
+    dump_rollouts: bool = False
+    """Writes [every rollout](rollouts.md#the-dump-of-all-rollouts) to `rollouts/` in the run directory."""
+    eval_temperature: Real | None = None
+    """The temperature of validation and of `k3 eval`. 0 is greedy. By default, `temperature`."""
+    eval_answers: Positive | None = None
+    """The answers to each prompt in validation and in `k3 eval`. By default, the largest `pass_at`, or else 1."""
+    pass_at: Annotated[tuple[Positive, ...], BeforeValidator(listed)] = ()
+    """Each k of [pass@k](rollouts.md#passk). By default, with several `eval_answers`: 1, 2, 4 and so on, and that
+    number.
+    """
+    pass_score: float | None = None
+    """An answer passes if its verifier's score is at least this. By default, 1."""
     engine: EngineConfig = Field(default_factory=EngineConfig)
     """A [serving engine](engines.md) that does the sampling."""
 
@@ -92,6 +104,24 @@ class RLConfig(Section):
         if tasks and not any(task.weight for task in tasks):
             raise ValueError("needs at least one task with a weight above 0")
         return tasks
+
+    @model_validator(mode="after")
+    def _enough_answers(self) -> Self:
+        answers = self.validation_answers
+        if max(self.pass_at, default=1) > answers:
+            k = max(self.pass_at)
+            raise ValueError(f"pass@{k} needs rl.eval_answers={k} or more, not {answers}. Or lower rl.pass_at")
+        if self.eval_temperature == 0 and answers > 1:
+            raise ValueError(
+                f"rl.eval_temperature=0 is greedy, so all {answers} answers to a prompt would be the same. "
+                "Raise it, or set rl.eval_answers=1 rl.pass_at=1"
+            )
+        return self
+
+    @property
+    def validation_answers(self) -> int:
+        """The number of answers to each prompt of a validation."""
+        return self.eval_answers or max(self.pass_at, default=1)
 
     def table_shape(self, seq_len: int) -> tuple[int, int]:
         """Returns the shape of the checkpoint's table of paused rollouts.

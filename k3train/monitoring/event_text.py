@@ -215,6 +215,9 @@ def _training_line(event: Event) -> str | None:
         case events.JudgeBiased():
             matches = f"{event.count} matches by {_step_range_of(event)}"
             return f"warning: the judge goes by the order of the answers: of {matches}, {event.reason}"
+        case events.DumpFailed():
+            rollouts = f"{event.count} {_plural(event.count, 'rollout')}"
+            return f"warning: the dump lost {rollouts} by {_step_range_of(event)}: {event.reason}"
         case events.RolloutsRestarted():
             prompts = f"{event.prompts} {_plural(event.prompts, 'prompt')}"
             return f"the paused rollouts of {prompts} start again in step {event.step}: {event.reason}"

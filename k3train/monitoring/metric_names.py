@@ -61,6 +61,10 @@ _RL_NAMES = {
     "truncated": "rollouts/truncated",
     "over_budget": "rollouts/over_budget",
     "sampling_rounds": "rollouts/sampling_rounds",
+    "dump_lines": "rollouts/dumped",
+    "val_dump_lines": "rollouts/dumped_in_validation",
+    "uncharted_parts": "rollouts/uncharted_parts",
+    "val_uncharted_parts": "rollouts/uncharted_parts_in_validation",
     "groups": "groups/sampled",
     "groups_without_advantage": "groups/without_advantage",
     "tool_calls": "tools/calls",
@@ -87,6 +91,12 @@ _DOMAIN_GROUPS = {
     "reward": "reward/by_domain",
     "val_reward": "reward/validation_by_domain",
     "length": "length/by_domain",
+}
+# For the keys "reward_part/NAME" and "reward_part/NAME/DOMAIN", and so on.
+_PART_GROUPS = {
+    "reward_part": "reward_parts",
+    "val_reward_part": "reward_parts_validation",
+    "reward_term": "reward_terms",
 }
 # The fields that identify a step or its batch. They are not charted.
 _BOOKKEEPING = frozenset({"step", "time", "attempt", "branch", "stage", "tokens", "batch_hash", "skipped"})
@@ -121,6 +131,13 @@ def _display_name(key: str, is_rl: bool) -> str:
     group, slash, domain = key.partition("/")
     if is_rl and slash and group in _DOMAIN_GROUPS:
         return _cleaned(f"{_DOMAIN_GROUPS[group]}/{domain[:_LONGEST_DOMAIN]}")
+    if is_rl and slash and group in _PART_GROUPS:
+        part, _, domain = domain.partition("/")
+        by_domain = f"_by_domain/{domain[: _LONGEST_DOMAIN // 2]}" if domain else ""
+        return _cleaned(f"{_PART_GROUPS[group]}{by_domain}/{part}")
+    if is_rl and group.startswith("val_pass@"):  # MLflow refuses "@".
+        by_domain = f"_by_domain/{domain[:_LONGEST_DOMAIN]}" if domain else ""
+        return _cleaned(f"pass_at_k{by_domain}/pass_at_{group.removeprefix('val_pass@')}")
     name = _cleaned(key)
     return name if slash and name not in _RESERVED_NAMES else _cleaned(f"custom/{key}")
 

@@ -583,6 +583,10 @@ class JudgeBiased(Recurring, kind="judge_biased"):
     """The judge seems biased by the order of answers: one position won most of `count` decided matches."""
 
 
+class DumpFailed(Recurring, kind="dump_failed"):
+    """`count` rollouts are missing from the dump of all rollouts."""
+
+
 class RolloutsRestarted(Event, kind="rollouts_restarted"):
     """A resume could not keep the partial rollouts of `prompts` prompts, so they are sampled again."""
 
