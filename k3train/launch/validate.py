@@ -234,6 +234,12 @@ def _unused_in_rl(config: Config) -> dict[str, str]:
         section = key.partition(".")[0]
         if section in unused_sections and key.count(".") == 1 and key not in ("rl.tasks", "distill.teachers"):
             unused[key] = unused_sections[section]
+        elif key.startswith("rl.engine.") and not settings.tasks:
+            unused[key] = "without rl.tasks"
+        elif key.startswith("rl.engine.") and key != "rl.engine.urls" and not settings.engine.enabled:
+            unused[key] = "without an engine in rl.engine.urls"
+    if settings.tasks and settings.engine.enabled:
+        unused |= dict.fromkeys(("rl.prefill_tokens", "rl.patience_seconds"), "with rl.engine")
     if settings.tasks:
         unused |= dict.fromkeys(_DATASET_KEYS, "with rl.tasks")
         if not any(map(settings.budget_of, settings.tasks)) and not (judged and config.judge.length_limit):
