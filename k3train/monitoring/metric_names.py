@@ -74,6 +74,8 @@ _RL_NAMES = {
     "clipped": "policy/clipped",
     "log_prob_gap": "policy/log_prob_gap",
     "teacher_gap": "policy/teacher_gap",
+    "expert_mismatch": "policy/expert_mismatch",
+    "replayed_tokens": "policy/replayed_tokens",
     "judge_asked": "judge/asked",
     "judge_retried": "judge/retried",
     "judge_lost": "judge/lost",
@@ -84,6 +86,8 @@ _RL_NAMES = {
     "engine_cache_use": "engine/cache_use",
     "engine_failed_requests": "engine/failed_requests",
     "engine_update_seconds": "engine/update_seconds",
+    "engine_write_seconds": "engine/write_seconds",
+    "engine_probe_gap": "engine/probe_gap",
 }
 METRIC_NAMES = _TRAINING_NAMES | _RL_NAMES
 # For the keys "reward/DOMAIN" and so on, of an RL run with several domains.
