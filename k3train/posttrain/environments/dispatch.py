@@ -6,8 +6,8 @@ A value that breaks the interface raises `EnvironmentFault`. The `state` of a re
 from __future__ import annotations
 
 import json
-import math
 import numbers
+from dataclasses import replace
 from typing import Any
 
 import orjson
@@ -27,6 +27,7 @@ from k3train.posttrain.environments.protocol import (
     VerifyCall,
     all_calls,
 )
+from k3train.posttrain.environments.scores import score_of
 from k3train.text import replace_surrogates
 
 # Makes orjson refuse dataclasses and dates, which would come back from JSON as something else.
@@ -38,7 +39,7 @@ def id_of(prompt: str | list[Message]) -> str:
     return xxhash.xxh3_64_hexdigest(orjson.dumps(prompt, option=orjson.OPT_SORT_KEYS))
 
 
-def run_call(environment: Environment, call: Call) -> ResetResult | StepResult | float | list[str]:
+def run_call(environment: Environment, call: Call) -> ResetResult | StepResult | list[str]:
     """Runs a call from the rank on the environment of its task."""
     match call:
         case StartCall():
@@ -86,11 +87,10 @@ def act(environment: Environment, state: Any, reply: Message, last: bool, should
         messages = _checked_messages(environment.step(reply), call_ids)
     snapshot = _snapshot(environment)
     is_over = last or not messages
-    score = None
     if is_over and should_verify:
         # The state goes through JSON, so that the score is the same as that of a later `VerifyCall`.
-        score = verify(environment, orjson.loads(orjson.dumps(snapshot)))
-    return StepResult(messages=[] if is_over else messages, state=snapshot, score=score)
+        return replace(verify(environment, orjson.loads(orjson.dumps(snapshot))), state=snapshot)
+    return StepResult(messages=[] if is_over else messages, state=snapshot, score=None)
 
 
 def _errors_for(reply: Message) -> list[Message]:
@@ -106,13 +106,11 @@ def _errors_for(reply: Message) -> list[Message]:
     ]
 
 
-def verify(environment: Environment, state: Any) -> float:
-    """Returns the verifier's score for `state`."""
+def verify(environment: Environment, state: Any) -> StepResult:
+    """Returns the end of an episode, with the verifier's score for `state`."""
     environment.restore(state)
-    score: Any = environment.verify()
-    if not hasattr(score, "__float__") or not math.isfinite(score):
-        raise EnvironmentFault(f"verify must return a finite number, not {score!r:.80}")
-    return float(score)
+    score = score_of(environment.verify())
+    return StepResult(messages=[], state=None, score=score.total, parts=score.parts)
 
 
 def _positive(problem: Problem, name: str, kind: type) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -42,8 +42,11 @@ class Environment(ABC):
         """Sets `state` for the beginning of a problem, and returns the problem. An index must always give the same."""
 
     @abstractmethod
-    def verify(self) -> float:
-        """Returns the reward for the final state, usually from 0 to 1."""
+    def verify(self) -> float | Mapping[str, float | None]:
+        """Returns the score of the final state, usually from 0 to 1, or its named parts.
+
+        The score is the sum of the parts, unless an entry named ``score`` gives it. A part that is None is absent.
+        """
 
     def tools(self) -> Sequence[Callable[..., Any] | dict[str, Any]]:
         """Returns the functions that the model may call. It sees their names, annotations and docstrings.

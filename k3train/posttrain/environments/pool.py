@@ -125,8 +125,8 @@ class EnvironmentPool:
     def act(self, task: int, state: Any, reply: Message, *, last: bool, verify: bool) -> Future[StepResult]:
         return self._submit(ActCall(task, state, reply, last, verify), lambda value: StepResult(**value))
 
-    def verify(self, task: int, state: Any) -> Future[float]:
-        return self._submit(VerifyCall(task, state), float)
+    def verify(self, task: int, state: Any) -> Future[StepResult]:
+        return self._submit(VerifyCall(task, state), lambda value: StepResult(**value))
 
     def unread_fields(self, task: int) -> Future[list[str]]:
         return self._submit(UnreadFieldsCall(task), list)

@@ -7,7 +7,7 @@ environment's state is any JSON value.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -63,7 +63,7 @@ class ActCall(NamedTuple):
 
 
 class VerifyCall(NamedTuple):
-    """Scores a final state. The result is a float."""
+    """Scores a final state. The result is a `StepResult` without messages."""
 
     task: int
     state: Any
@@ -129,3 +129,4 @@ class StepResult:
     messages: list[Message]  # Empty if the episode is over.
     state: Any
     score: float | None  # The verifier's, if the episode is over and the call asked for it.
+    parts: dict[str, float] = field(default_factory=dict)  # The named parts of that score.

@@ -68,7 +68,7 @@ def test_an_episode_goes_from_state_to_state(pool):
     assert (cut.messages, cut.score, unasked.score) == ([], 2, None)
     assert going.state == cut.state == {"steps": 1, "score": 2}
     ended = order(pool, "score 0.5").result()
-    assert not ended.messages and ended.score == pool.verify(0, ended.state).result() == 0.5
+    assert not ended.messages and ended.score == pool.verify(0, ended.state).result().score == 0.5
 
 
 @pytest.mark.parametrize(
