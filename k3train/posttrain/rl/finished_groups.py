@@ -19,8 +19,8 @@ from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
 
 
 def summed(mesh: Mesh, values: np.ndarray) -> np.ndarray:
-    """Sums an array over the data-parallel ranks. An element is exact if it is nonzero on only one rank."""
-    return mesh.dp.all_reduce(torch.from_numpy(values).to(mesh.device)).cpu().numpy()
+    """Sums an array over all ranks. An element is exact if it is nonzero on only one rank."""
+    return mesh.world.all_reduce(torch.from_numpy(values).to(mesh.device)).cpu().numpy()
 
 
 class _CallCounts(NamedTuple):

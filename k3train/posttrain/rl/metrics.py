@@ -86,7 +86,7 @@ def _judge_metrics(counts: Counter[str], config: Config) -> dict[str, float]:
 
 def first_of_any_rank(mesh: Mesh, own: Any) -> Any:
     """Returns, on every rank, the JSON value `own` of the lowest rank that has one, or None."""
-    ranks = mesh.dp
+    ranks = mesh.world
     text = json.dumps(own).encode() if own else b""
     sizes = ranks.stack(torch.tensor(len(text), device=mesh.device)).tolist()
     sender = next((rank for rank, size in enumerate(sizes) if size), None)

@@ -115,7 +115,7 @@ def judge_groups(
     from k3train.posttrain.judge.tournament import Entry
 
     wanted = [r for r in groups.own if config.rl.tasks[r.prompt_ref.task].judge_weight and groups.done[groups.place(r)]]
-    result.rollouts = send_rollouts(mesh, ((groups.place(r)[0] % mesh.dp.size, r) for r in wanted))
+    result.rollouts = send_rollouts(mesh, ((groups.place(r)[0] % mesh.world.size, r) for r in wanted))
     own_groups = [
         list(group) for _, group in itertools.groupby(result.rollouts, lambda rollout: rollout.prompt_ref.serial)
     ]
@@ -126,7 +126,7 @@ def judge_groups(
         tournaments.append(judge.rank(group[0].prompt, entries, references.of_generated(group[0]), seed))
     while True:  # Until no rank has a tournament under way.
         unfinished = len(wait(tournaments, _POLL_SECONDS).not_done)
-        if not mesh.dp.all_max(torch.tensor(unfinished, device=mesh.device)):
+        if not mesh.world.all_max(torch.tensor(unfinished, device=mesh.device)):
             break
         heartbeat()
     counts: Counter[str] = Counter()

@@ -6,16 +6,16 @@ from collections.abc import Callable
 
 from k3train.config import Config
 from k3train.parallel.mesh import Mesh
-from k3train.posttrain.rl.engine import RolloutEngine
 from k3train.posttrain.rl.finished_groups import FinishedGroups
 from k3train.posttrain.rl.metrics import means
 from k3train.posttrain.rl.prompt_sampler import PromptSampler
+from k3train.posttrain.rl.sampler import Sampler
 
 
 def validation_metrics(
     config: Config,
     mesh: Mesh,
-    engine: RolloutEngine,
+    engine: Sampler,
     sampler: PromptSampler,
     on_progress: Callable[[int, int, str], None],
 ) -> dict[str, float]:

@@ -150,6 +150,6 @@ def test_a_reply_with_a_malformed_call_runs_nothing_and_is_counted(pool):
     shown = TOKENIZER.decode(rollout.tokens[-330:])
     assert 'tool="send_mail" index="1"<|sep|>Error: it was not run' in shown
     assert 'tool="search_mail" index="2"<|sep|>Error: the call is malformed: there is no element' in shown
-    mesh = SimpleNamespace(dp=SimpleNamespace(all_reduce=lambda values: values), device="cpu")
+    mesh = SimpleNamespace(world=SimpleNamespace(all_reduce=lambda values: values), device="cpu")
     groups = FinishedGroups(mesh, [rollout.prompt_ref], 1, [rollout], lambda _: None)
     assert (groups.calls.item(), groups.malformed_calls.item(), groups.tool_errors.item()) == (3, 1, 1)
