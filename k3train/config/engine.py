@@ -32,6 +32,14 @@ class EngineConfig(Section):
     """A replica counts as down once it has not answered, or has had requests and made no progress, for this long."""
     wait_seconds: PositiveReal = 1800.0
     """The attempt fails once no replica has been up for this long. It has to cover an engine's start."""
+    weights_dir: Line | None = None
+    """Where the ranks write [new weights](engines.md#new-weights) for the engines, which must see it at the same path.
+    By default it is in `run.dir`.
+    """
+    probe_tolerance: PositiveReal | None = None
+    """The largest mean difference in log-probability that [the probe](engines.md#the-probe) allows between a replica
+    and the trainer. By default it follows from the precision.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -44,6 +52,8 @@ class EngineConfig(Section):
         name = value.get("key_variable")
         if isinstance(name, str) and not re.fullmatch(r"[A-Z_][A-Z\d_]*", name):
             raise ValueError(f"rl.engine.key_variable is not the name of a variable, in capitals. {_KEY_FIX}")
+        if isinstance(folder := value.get("weights_dir"), str) and not folder.startswith("/"):
+            raise ValueError("rl.engine.weights_dir must be an absolute path on a file system that the engines share")
         if "urls" not in value:
             return value
         urls = [server_url(url, "rl.engine.urls") for url in listed(value["urls"])]

@@ -23,7 +23,8 @@ from k3train.posttrain.engines.protocol import ReplicaStatus
 _POLL_SECONDS = 1.0
 _EAGER_POLL_SECONDS = 0.2  # While rollouts wait for a replica.
 _ROLLOUTS_PER_POLL = 64  # A replica gets at most this many new rollouts before its cache use is read again.
-_BACKOFF = Backoff(1.0, 60.0)  # After failed requests, or a failed update of the weights.
+_REQUEST_BACKOFF = Backoff(1.0, 60.0)
+_UPDATE_BACKOFF = Backoff(2.0, 600.0)  # All ranks wait for an update, also for one that fails.
 
 
 class Demand(NamedTuple):
@@ -53,8 +54,11 @@ class _Replica:
     progressed_at: float = 0.0
     is_stalled: bool = False
     allowance: int = 0  # The rollouts that it may still get before the next poll.
-    failures: int = 0  # Recent bursts of failed requests, and failed updates.
-    rests_until: float = float("-inf")  # Before this, it gets no new rollouts and no weights.
+    is_doubtful: bool = False  # Whether a request has failed since its last poll.
+    request_failures: int = 0  # Recent bursts of them.
+    no_rollouts_until: float = float("-inf")
+    update_failures: int = 0  # In a row.
+    no_update_until: float = float("-inf")
 
 
 class Dispatcher:
@@ -117,11 +121,13 @@ class Dispatcher:
 
     def _read_poll(self, url: str, replica: _Replica, poll: Future[ReplicaStatus]) -> None:
         replica.poll = None
+        replica.is_doubtful = False
         try:
             status = poll.result()
         except EngineError as error:
             replica.status = None
             replica.is_stalled = False
+            replica.no_update_until = float("-inf")  # What answers next is likely a new process.
             self._mark_down(url, replica, str(error))
             return
         before = replica.status
@@ -163,7 +169,8 @@ class Dispatcher:
         return [
             url
             for url, replica in replicas.items()
-            if replica.status and replica.status.version != version and now >= replica.rests_until
+            if replica.status and replica.status.version != version
+            if not replica.is_doubtful and now >= replica.no_update_until
         ]
 
     def note_update(self, urls: Sequence[str], version: str, failures: Mapping[str, str]) -> None:
@@ -172,27 +179,28 @@ class Dispatcher:
             replica = self._replicas[url]
             self._poll_again(replica)
             if url in failures:
-                self._rest(replica)
+                replica.no_update_until = self._clock() + _UPDATE_BACKOFF.delay(replica.update_failures)
+                replica.update_failures += 1
                 self._mark_down(url, replica, f"it did not take the new weights: {failures[url]}")
             elif replica.status:
                 # An update ends a pause and empties the cache.
                 replica.status = replica.status._replace(version=version, cache_use=0.0, requests=0)
                 replica.allowance = _ROLLOUTS_PER_POLL
                 replica.is_stalled = False
+                replica.update_failures = 0
 
     def note_failures(self, url: str) -> None:
         """Records that requests to a replica have failed. Otherwise it would look idle, and draw ever more of them."""
         replica = self._replicas.get(url)
-        if replica and self._clock() >= replica.rests_until:
-            self._rest(replica)
-            self._poll_again(replica)
-
-    def _rest(self, replica: _Replica) -> None:
         now = self._clock()
-        if now - replica.rests_until > _BACKOFF.delay(replica.failures):
-            replica.failures = 0
-        replica.rests_until = now + _BACKOFF.delay(replica.failures)
-        replica.failures += 1
+        if replica is None or now < replica.no_rollouts_until:
+            return
+        if now - replica.no_rollouts_until > _REQUEST_BACKOFF.delay(replica.request_failures):
+            replica.request_failures = 0
+        replica.no_rollouts_until = now + _REQUEST_BACKOFF.delay(replica.request_failures)
+        replica.request_failures += 1
+        replica.is_doubtful = True
+        self._poll_again(replica)
 
     def _poll_again(self, replica: _Replica) -> None:
         """Drops a poll under way, whose answer may be out of date, and makes the next one due."""
@@ -236,7 +244,9 @@ class Dispatcher:
     def _shares(self, serving: Sequence[str], loads: Mapping[str, int], wanted: int, at_once: bool) -> Counter[str]:
         """Returns how many of `wanted` new rollouts each replica gets."""
         settings = self._settings
-        awake = {url: self._replicas[url] for url in serving if self._clock() >= self._replicas[url].rests_until}
+        now = self._clock()
+        replicas = ((url, self._replicas[url]) for url in serving)
+        awake = {url: each for url, each in replicas if now >= each.no_rollouts_until and not each.is_doubtful}
         room = {
             url: min(settings.max_rollouts - loads.get(url, 0), wanted if at_once else replica.allowance)
             for url, replica in awake.items()

@@ -90,6 +90,7 @@ class EngineSampler(Sampler):
     ) -> int:
         self._end_background()
         self._heartbeat()
+        self._sender.prepare(self._episodes.tokenizer_info)
         version = self._version()
         if version != self._policy.version:
             self.pause()
@@ -154,7 +155,7 @@ class EngineSampler(Sampler):
                 dispatcher.note_failures(url)
         dispatcher.watch(eagerly=bool(totals.demands))
         serving = dispatcher.serving(version)
-        outdated = [] if in_background else dispatcher.outdated(version)
+        outdated = dispatcher.outdated(version)
         grants = [] if outdated else dispatcher.deal(serving, totals.loads, totals.demands, at_once=in_background)
         outage = None if outdated or in_background else dispatcher.outage()
         return _Orders(dispatcher.urls, serving, outdated, grants, dispatcher.cache_use, outage)
@@ -187,7 +188,11 @@ class EngineSampler(Sampler):
         self._reporter.record(EngineDown(step=step, url=url, reason=fault) if fault else EngineBack(step=step, url=url))
 
     def run_on(self, rollouts: Sequence[Rollout]) -> None:
-        self._follow_orders(rollouts, self._add_up(rollouts), in_background=True)
+        # If the last background had sampled enough, `sample` has returned before the replicas got its weights.
+        while True:
+            self._follow_orders(rollouts, self._add_up(rollouts), in_background=True)
+            if not self._orders.outdated:
+                break
         if rollouts:
             self._stop_background.clear()
             self._background = self._thread.submit(self._tick_alone, rollouts)
@@ -207,13 +212,17 @@ class EngineSampler(Sampler):
             background.result()
 
     def pause(self) -> None:
+        self._pause(self.heartbeat)
+
+    def _pause(self, heartbeat: Callable[[], None]) -> None:
         self._end_background()
-        self._requests.abort(self.heartbeat)
+        self._requests.abort(heartbeat)
         self._generated_in_background += self._requests.generated
         self._requests.generated = 0
 
     def state_dict(self) -> dict[str, str]:
-        """Returns the weights' label, by which ``k3 generate`` knows a replica that has this checkpoint's."""
+        self._pause(lambda: None)  # A heartbeat would replace the longer deadline of the save.
+        # By this label, ``k3 generate`` knows a replica that has the checkpoint's weights.
         return {"engine_version": self._version()}
 
     def take_metrics(self) -> dict[str, float]:

@@ -54,6 +54,7 @@ class EpisodeRunner:
         self._config = config
         self._pool = pool
         self._transcript = transcript
+        self.tokenizer_info = transcript.tokenizer.info
         self._calls: dict[Rollout, Future[Any]] = {}
         self._slow: set[Future[Any]] = set()  # Calls that have outlasted one wait.
         self._turns: dict[Rollout, TurnParser] = {}
@@ -165,6 +166,7 @@ class EpisodeRunner:
         if not isinstance(result, StepResult) or not result.messages:
             rollout.phase = RolloutPhase.DONE
             rollout.score = result.score if isinstance(result, StepResult) else result
+            rollout.parts = getattr(result, "parts", {})
             return
         _store_state(rollout, result.state, self._config)
         chat = not isinstance(rollout.prompt, str)

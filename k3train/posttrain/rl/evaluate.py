@@ -68,8 +68,9 @@ def _without_content(rollout: Rollout) -> Rollout:
 
 
 def _row(rollout: Rollout) -> dict[str, Any]:
-    names = ("id", "length", "counts_thinking", "generated", "truncated", "score", "fault")
-    return {"task": rollout.prompt_ref.task} | {name: getattr(rollout, name) for name in names}
+    names = ("id", "length", "counts_thinking", "generated", "truncated", "score", "parts", "fault")
+    prompt_ref = rollout.prompt_ref
+    return {"task": prompt_ref.task, "serial": prompt_ref.serial} | {name: getattr(rollout, name) for name in names}
 
 
 def survey(
@@ -109,9 +110,10 @@ def survey(
         episodes = EpisodeRunner(config, pool, Transcript.at_first(config))
         sampler = open_sampler(model, episodes, reporter, lambda: reporter.set_deadline("main", "answers", timeout))
         stack.callback(sampler.close)
+        temperature = None if new is None else settings.eval_temperature
         # A wave has as many rollouts as a training step. Rank 0 gathers and reports each wave before the next begins.
         while wave := list(itertools.islice(prompt_refs, max(1, settings.prompts * settings.answers // answers))):
-            own = [rollout for rollouts in sampler.complete(wave, answers) for rollout in rollouts]
+            own = [rollout for rollouts in sampler.complete(wave, answers, temperature) for rollout in rollouts]
             rows = [
                 _row(rollout) for rollout in send_rollouts(mesh, ((0, _without_content(rollout)) for rollout in own))
             ]

@@ -59,6 +59,7 @@ class Rollout:
     thought: int = 0  # Those of them that were thinking.
     truncated: bool = False  # Whether a limit on tokens cut it short.
     score: float | None = None  # The verifier's.
+    parts: dict[str, float] = field(default_factory=dict)  # The named parts of that score, if the verifier gave any.
     review: dict[str, Any] = field(default_factory=dict)  # The judge's verdicts on it.
     fault: str | None = None  # Why it failed.
     # The experts that an engine chose, [positions, layers, experts for each token], at the first positions of `tokens`.

@@ -84,7 +84,7 @@ class Sampler(ABC):
         self._episodes.forget(rollouts)
 
     def state_dict(self) -> dict[str, str]:
-        """Returns what a checkpoint records of the sampler."""
+        """Pauses for a save, and returns what the checkpoint records of the sampler."""
         return {}
 
     def take_metrics(self) -> dict[str, float]:

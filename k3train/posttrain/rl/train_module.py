@@ -11,13 +11,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from k3train.checkpoint.coordination import read_once
 from k3train.checkpoint.reader import CheckpointReader
 from k3train.checkpoint.store.fingerprints import changed_paths, check_same_data
 from k3train.config import Config
-from k3train.data.batch import batch_hash
 from k3train.data.chat.system_prompts import DEFAULT_WORDING
 from k3train.data.manifest import ChatStyle, TokenizerInfo
 from k3train.data.sources import current_fingerprints
@@ -33,7 +30,7 @@ from k3train.posttrain.rl.holders import open_environments
 from k3train.posttrain.rl.metrics import first_fault, first_of_any_rank, samples, step_metrics
 from k3train.posttrain.rl.objective import PolicyObjective
 from k3train.posttrain.rl.open_sampler import open_sampler
-from k3train.posttrain.rl.packing import PackedRollouts, hash_terms, pack
+from k3train.posttrain.rl.packing import hash_terms, pack
 from k3train.posttrain.rl.prompt_sampler import PromptSampler
 from k3train.posttrain.rl.reference_lengths import ReferenceLengths
 from k3train.posttrain.rl.rewards import Rewards, has_learning_signal, judge_groups, rewards_of, start_judge
@@ -42,6 +39,7 @@ from k3train.posttrain.rl.rollout_buffer import ROLLOUT_TABLE, RolloutBuffer
 from k3train.posttrain.rl.sampler import Sampler
 from k3train.posttrain.rl.teachers import Teachers
 from k3train.posttrain.rl.transcript import Transcript
+from k3train.posttrain.rl.update_metrics import update_metrics
 from k3train.posttrain.rl.validation import validation_metrics
 from k3train.rundir.events import EnvironmentFailed, Event, JudgeBiased, NoAdvantage, RolloutsRestarted, VerdictsLost
 from k3train.rundir.model_stats import interval
@@ -110,8 +108,8 @@ class RLTrainModule(TrainModule):
             self._record(RolloutsRestarted(step=self.step + 1, prompts=prompts, reason=reason))
 
     def _data_state(self) -> dict[str, Any]:
-        self._sampler.pause()
-        return {"rl": self.buffer.state_dict(), **self._sampler.state_dict()}
+        of_sampler: dict[str, Any] = self._sampler.state_dict()  # First, since it pauses the rollouts.
+        return of_sampler | {"rl": self.buffer.state_dict()}
 
     def skip_batches(self, skips: Sequence[SkippedBatches]) -> None:
         self._skipped_batches = {}
@@ -197,9 +195,9 @@ class RLTrainModule(TrainModule):
         objective = PolicyObjective(config, packed, teacher_log_probs, self.mesh.device)
         with self.model.quantized(config.train.qat):
             sums = self.model.forward_backward(packed.batch, packed.micro_batch, objective)
-        metrics = self._global_metrics(
-            hash_terms(finished, rewards), packed, objective, sums, counts.pop("generated_tokens")
-        )
+        self.own_megaflops = batch_totals(packed.batch, config).megaflops
+        hashes = hash_terms(finished, rewards)
+        metrics = update_metrics(config, self.mesh, hashes, packed, objective, sums, counts.pop("generated_tokens"))
         self.has_gradient = has_learning_signal(rewards, config)
         metrics |= self._sampler.take_metrics()
         return metrics | step_metrics(rounds, config) | counts | {"rollout_seconds": rollout_seconds}
@@ -271,26 +269,6 @@ class RLTrainModule(TrainModule):
                 reason = f"the {'first' if share > 0.5 else 'second'} answer won {max(share, 1 - share):.0%}"
                 self._record(JudgeBiased(step=step, count=decided, reason=reason))
             self._position_counts.clear()
-
-    def _global_metrics(
-        self, hashes: list[int], packed: PackedRollouts, objective: PolicyObjective, sums: torch.Tensor, generated: int
-    ) -> dict[str, Any]:
-        """Sums this rank's figures over the data-parallel ranks, and returns the step's metrics."""
-        ranks = self.mesh.dp
-        totals = batch_totals(packed.batch, self.config)
-        self.own_megaflops = totals.megaflops
-        own: list[float] = [totals.targets[0], self.own_megaflops, generated, *hashes]
-        own += [float(values.sum(dtype="float64")) for values in (packed.staleness, packed.log_probs)]
-        totals_over_ranks = ranks.all_reduce(torch.cat([sums, sums.new_tensor(own)])).tolist()
-        # The objective's three sums come first, and then `own`. `high` and `low` are the two terms of the batch hash.
-        loss, clipped, teacher_gap, tokens, megaflops, generated, high, low, staleness, log_probs = totals_over_ranks
-        gap = objective.largest_gap
-        largest_gap, stalest = ranks.all_max(torch.stack([gap, gap.new_tensor(packed.staleness.max())])).tolist()
-        metrics = {"loss": loss, "tokens": int(tokens), "batch_hash": batch_hash(int(high), int(low))}
-        metrics |= {"flops": megaflops * 1e6, "positions": tokens, "generated_tokens": int(generated)}
-        metrics |= {"staleness": staleness / tokens, "max_staleness": int(stalest), "clipped": clipped / tokens}
-        metrics |= {"entropy": -log_probs / tokens, "log_prob_gap": largest_gap}
-        return metrics | ({"teacher_gap": teacher_gap / tokens} if self._teachers else {})
 
     def _write_samples(self, finished: FinishedGroups, rewards: Rewards, step: int) -> None:
         """Writes a few rollouts of some steps in the background. On a slow file system they are dropped."""
