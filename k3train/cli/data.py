@@ -225,7 +225,7 @@ def _show_batch(run: str, step: int, attempt: int | None, selection: _RowSelecti
 
 def _show_rollouts(run: RunDir, step: int, attempt: int | None, selection: _RowSelection, json: bool) -> None:
     from k3train.monitoring.format import one_line
-    from k3train.monitoring.report.rollouts import sample_summary, transcript_turns
+    from k3train.monitoring.report.rollouts import sample_summary
     from k3train.oncall.inspect_batch import sample_rollouts
 
     found = sample_rollouts(run, step, attempt)
@@ -238,8 +238,16 @@ def _show_rollouts(run: RunDir, step: int, attempt: int | None, selection: _RowS
     say("Lines with + are the model's own, and lines with . are not trained on.")
     for row in rows:
         say(f"\nrow {row['row']}: {one_line(sample_summary(row))}")
-        for turn in transcript_turns(row):
-            say(f"  {one_line(turn.speaker)}\n{_with_margin(turn.text, trained=turn.trained)}")
+        print_transcript(row)
+
+
+def print_transcript(rollout: dict[str, Any]) -> None:
+    """Prints the turns of a sample rollout, or of one from the dump."""
+    from k3train.monitoring.format import one_line
+    from k3train.monitoring.report.rollouts import transcript_turns
+
+    for turn in transcript_turns(rollout):
+        say(f"  {one_line(turn.speaker)}\n{_with_margin(turn.text, trained=turn.trained)}")
 
 
 def _with_margin(text: str, *, trained: bool) -> str:

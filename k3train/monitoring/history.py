@@ -17,6 +17,8 @@ from k3train.rundir.metrics_records import is_metrics_record
 _BLOCK_BYTES = 1 << 18
 _BY_DATASET = ("val_loss/", "val_bits_per_byte")  # How the keys of `RunHistory.validations` begin.
 _INTEGER_COLUMNS = {"attempt": np.int32, "branch": np.int32, "stage": np.int32, "step": np.int64}
+# The prefixes of the RL metrics whose names depend on the run: on its domains, its verifiers and its settings.
+_RL_PREFIXES = ("reward/", "val_reward/", "reward_term/", "reward_part/", "val_reward_part/", "val_pass@")
 _FLOAT64_COLUMNS = dict.fromkeys(("time", "seconds", "loss"), np.float64)
 _FLOAT32_COLUMNS = dict.fromkeys(
     ("val_loss", "grad_norm", "lr", "tokens_per_second", "mfu", "expert_load", "global_batch"), np.float32
@@ -35,8 +37,8 @@ class Save(NamedTuple):
 class RunHistory:
     """A run's metrics as numpy columns with a row for each record (about 70 bytes a step), and its events.
 
-    A value that a record lacks is NaN, or 0 in an integer column. The `POSTTRAINING_METRICS`, and the rewards of each
-    domain, get a column only in a run that has them.
+    A value that a record lacks is NaN, or 0 in an integer column. The `POSTTRAINING_METRICS`, and those of
+    `_RL_PREFIXES`, get a column only in a run that has them.
 
     A step can have several rows, since restarts and rollbacks run steps again. The column ``attempt`` numbers the run's
     starts, ``branch`` counts the rollbacks so far, and ``stage`` is the training phase, not a pipeline stage.
@@ -133,7 +135,7 @@ def _optional_metrics_in(records: list[Entry]) -> set[str]:
     if not any(has_rollouts(record) or "accepted_length" in record for record in records[:1] + records[-1:]):
         return set()
     keys = set[str]().union(*records)
-    return {key for key in keys if key in POSTTRAINING_METRICS or key.startswith(("reward/", "val_reward/"))}
+    return {key for key in keys if key in POSTTRAINING_METRICS or key.startswith(_RL_PREFIXES)}
 
 
 def _read_blocks(metrics_log: Journal[Entry], offset: int) -> Iterator[tuple[list[Entry], int]]:

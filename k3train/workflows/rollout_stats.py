@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import hashlib
 import shutil
+import statistics
 import time
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from k3train.config.private import private_values
 from k3train.config.private_file import markers_in, user_folder, write_private
 from k3train.config.serialize import describe, differences, without_private_values
 from k3train.errors import InputError
+from k3train.posttrain.rl.pass_at_k import pass_at_k
 from k3train.posttrain.rl.reference_lengths import Group
 from k3train.rundir.events import Answered, Progressed
 from k3train.storage import LocalPath, StoragePath
@@ -88,6 +91,46 @@ class RolloutStats:
         # The judge's length limit counts all generated tokens, so a judged task needs that length as well.
         if row["counts_thinking"] and task.judge_weight:
             self.lengths[task.domain, False][row["id"]].append(row["generated"])
+
+
+class ScoreStats(RolloutStats):
+    """`RolloutStats` with what ``k3 eval`` adds: the named parts of the score, and pass@k."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._settings = config.rl
+        # Each figure's values, by its name or its k and then by domain.
+        self._parts: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self._passes: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+
+    def add_event(self, event: Answered | Progressed) -> None:
+        if isinstance(event, Progressed):
+            self._add_scores([row for row in self._wave if row["score"] is not None])
+        super().add_event(event)
+
+    def _add_scores(self, rows: list[dict[str, Any]]) -> None:
+        """Adds the scored answers of one wave, which has all answers to each of its prompts."""
+        by_prompt = defaultdict(list)
+        for row in rows:
+            domain = self._tasks[row["task"]].domain
+            by_prompt[domain, row["serial"]].append(row["score"])
+            for name, value in row["parts"].items():
+                self._parts[name][domain].append(value)
+        for (domain, _), scores in by_prompt.items():
+            for k, estimate in pass_at_k(scores, self._settings).items():
+                self._passes[k][domain].append(estimate)
+
+    def means(self, domain: str | None = None) -> dict[str, dict[str, float]]:
+        """Returns the means of the parts and of pass@k, in one domain or in all."""
+        return {"parts": _means(self._parts, domain), "pass_at": _means(self._passes, domain)}
+
+
+def _means(figures: Mapping[Any, dict[str, list[float]]], domain: str | None) -> dict[str, float]:
+    found = {}
+    for name, by_domain in sorted(figures.items()):
+        if values := [value for own, each in by_domain.items() if domain in (None, own) for value in each]:
+            found[str(name)] = statistics.fmean(values)
+    return found
 
 
 class ResumableRolloutStats(RolloutStats):

@@ -11,7 +11,7 @@ from k3train.cli.render.table import table
 from k3train.monitoring.budget.text import UNKNOWN_NOTE, figure, has_unknowns, source_rows
 from k3train.monitoring.format import amount, number, one_line, precise_duration, primary_metric_text
 from k3train.monitoring.primary_metric import secondary_metric_phrases, validation_phrases
-from k3train.monitoring.report.evaluations import benchmark_rows, validation_rows
+from k3train.monitoring.report.evaluations import benchmark_rows, reward_rows, validation_rows
 from k3train.monitoring.report.incidents import Incident
 from k3train.monitoring.report.report import Report, budget_sentence, parent_sentence, time_rows
 
@@ -33,6 +33,7 @@ def as_text(report: Report, width: int, *, unicode: bool) -> str:
     plot_width = width - MARGIN
     lines = [*_header(summary), *textwrap.wrap(parent_sentence(summary) or "", width, break_on_hyphens=False)]
     lines += ["", *_time_table(summary, width, unicode), *_source_table(summary)]
+    lines += _titled_table("The reward in detail", reward_rows(summary))
     lines += _titled_table("Validation", validation_rows(summary["validation"]))
     lines += _titled_table("Benchmarks", benchmark_rows(summary["benchmarks"]))
     lines += _plot(report, report.primary_metric, report.primary_metric.capitalize(), plot_width, 8, unicode)

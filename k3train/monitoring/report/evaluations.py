@@ -1,4 +1,4 @@
-"""A run's newest validation of each dataset and its newest benchmark scores, as JSON values and as tables."""
+"""A run's newest validation of each dataset, parts of the reward and benchmark scores, as JSON values and as tables."""
 
 from __future__ import annotations
 
@@ -37,6 +37,18 @@ def benchmark_rows(benchmarks: Values) -> list[list[str]]:
         for name, each in benchmarks.items()
     ]
     return [["task", "step", "score", "std. error"], *rows] if rows else []
+
+
+def reward_rows(summary: Mapping[str, Any]) -> list[list[str]]:
+    """Returns a header and a row for each term of the reward, each named part and each pass@k, or nothing."""
+    parts = summary["reward_parts"]
+    validated = summary["val_reward_parts"]
+    rows = [[f"from the {one_line(name)}", number(value), ""] for name, value in summary["reward_terms"].items()]
+    for name in sorted({*parts, *validated}):
+        label = f"part {one_line(name, _LONGEST_NAME)}"
+        rows.append([label, _optional(parts.get(name)), _optional(validated.get(name))])
+    rows += [[f"pass@{one_line(k)}", "", number(value)] for k, value in summary["val_pass_at"].items()]
+    return [["reward", "training", "validation"], *rows] if rows else []
 
 
 def _optional(value: float | None) -> str:

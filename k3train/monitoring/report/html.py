@@ -18,7 +18,7 @@ from k3train.monitoring.budget.text import UNKNOWN_NOTE, figure, has_unknowns, s
 from k3train.monitoring.format import amount, layout_text, number, one_line, precise_duration
 from k3train.monitoring.primary_metric import reward_text
 from k3train.monitoring.report import plots
-from k3train.monitoring.report.evaluations import benchmark_rows, validation_rows
+from k3train.monitoring.report.evaluations import benchmark_rows, reward_rows, validation_rows
 from k3train.monitoring.report.incidents import incident_label
 from k3train.monitoring.report.report import Report, budget_sentence, parent_sentence, time_rows
 from k3train.monitoring.report.rollouts import sample_summary, transcript_turns
@@ -49,6 +49,8 @@ def as_html(report: Report) -> str:
         samples=nearest_samples(report.history.run, summary["step"]) if is_rl else None,
         curves=_data_url(plots.curves, report),
         timeline=_data_url(functools.partial(plots.timeline, legend=False), report),
+        rewards=reward_rows(summary),
+        reward_curves=_data_url(plots.reward_details, report),
         validation=validation_rows(summary["validation"]),
         validation_curves=_data_url(plots.validation, report),
         benchmarks=benchmark_rows(summary["benchmarks"]),

@@ -61,6 +61,7 @@ _PROGRESS_POINTS = 2000
 _MAX_NUMBERED_INCIDENTS = 40
 _MAX_TICKS = 12
 _MAX_DATASETS = 10
+_MAX_REWARD_LINES = 10  # In one panel.
 _MAX_BENCHMARKS = 16
 _BENCHMARKS_IN_A_ROW = 4
 _BAND_WIDTH_PIXELS = 1000
@@ -218,6 +219,31 @@ def _draw_undone_and_domains(axes: Axes, report: Report) -> None:
         for key, style, suffix in (("reward", "--", ""), ("val_reward", "x", ", validation")):
             if curve := report.curve(f"{key}/{domain}", _CURVE_POINTS // 10):
                 axes.plot(curve.steps, curve.mean, style, color=color, linewidth=1, label=label + suffix)
+
+
+def reward_details(report: Report) -> Figure | None:
+    """Plots the first few named parts of the score, the reward's terms and pass@k, each in a panel if there are any."""
+    titles = {"reward_part/": "Parts of the score (x: validation)", "reward_term/": "Terms", "val_pass@": "pass@k"}
+    names = {prefix: sorted({*report.names_after(prefix), *report.names_after(f"val_{prefix}")}) for prefix in titles}
+    names["val_pass@"] = report.names_after("val_pass@")
+    panels = [prefix for prefix in titles if names[prefix]]
+    if not panels:
+        return None
+    figure = Figure((11, 2.8))
+    grid = figure.add_gridspec(1, len(panels), left=0.06, right=0.985, top=0.89, bottom=0.17, wspace=0.18)
+    for column, prefix in enumerate(panels):
+        axes = figure.add_subplot(grid[column], title=titles[prefix], xlabel="step")
+        lines = {}
+        for index, name in enumerate(names[prefix][:_MAX_REWARD_LINES]):
+            for key, style in ((f"val_{prefix}{name}", "x"), (prefix + name, ".-")):
+                if curve := report.curve(key, _CURVE_POINTS // 5):
+                    size = 5 if style == "x" else 2.5
+                    (lines[name],) = axes.plot(curve.steps, curve.mean, style, color=f"C{index}", lw=1.2, ms=size)
+        axes.xaxis.set(major_locator=MaxNLocator(4, integer=True), major_formatter=EngFormatter(sep=""))
+        axes.grid(axis="y")
+        if lines:
+            axes.legend(list(lines.values()), [one_line(name, 24).lstrip("_") for name in lines], fontsize=8)
+    return figure
 
 
 def validation(report: Report) -> Figure | None:

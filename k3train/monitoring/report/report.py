@@ -77,6 +77,10 @@ class Report:
             "headline": self.primary_metric,
             "loss": self._at_last_step("loss"),
             **{name: self._newest_value(name) for name in ("val_loss", "val_bits_per_byte", *POSTTRAINING_METRICS)},
+            "reward_terms": self._newest_values("reward_term/"),
+            "reward_parts": self._newest_values("reward_part/"),
+            "val_reward_parts": self._newest_values("val_reward_part/"),
+            "val_pass_at": self._newest_values("val_pass@"),
             "validation": self._validation(),
             "benchmarks": newest_benchmarks(self.history.run),
             "tokens_per_second": float(np.median(speeds)) if len(speeds) else None,
@@ -105,6 +109,16 @@ class Report:
             ],
             "incidents": self.incidents,
         }
+
+    def names_after(self, prefix: str) -> list[str]:
+        """Returns what follows `prefix` in the keys of the run's metrics, apart from those of single domains."""
+        names = [key.removeprefix(prefix) for key in self.history.columns if key.startswith(prefix)]
+        # Numbers, such as the k of pass@k, sort by their value.
+        return sorted((name for name in names if "/" not in name), key=lambda name: (name.isdigit() * len(name), name))
+
+    def _newest_values(self, prefix: str) -> dict[str, float]:
+        values = {name: self._newest_value(prefix + name) for name in self.names_after(prefix)}
+        return {name: value for name, value in values.items() if value is not None}
 
     def validated_datasets(self) -> list[str]:
         """Returns the names of the datasets that have a validation loss of their own."""

@@ -22,6 +22,7 @@ _SUMMARY_FORMATS = {
     "effort": "effort {}",
     "problem": "problem {}",
 }
+_BREAKDOWNS = {"reward": "terms", "score": "parts"}
 
 
 class TranscriptTurn(NamedTuple):
@@ -35,10 +36,21 @@ class TranscriptTurn(NamedTuple):
 def sample_summary(sample: Sample) -> str:
     """Returns a one-line summary of a sample: its reward, length, domain and so on."""
     known = [key for key in _SUMMARY_FORMATS if sample.get(key) is not None]
-    parts = [_SUMMARY_FORMATS[key].format(_safe_text(sample[key])) for key in known]
+    parts = [_SUMMARY_FORMATS[key].format(_safe_text(sample[key])) + _breakdown(sample, key) for key in known]
     if sample.get("finish") == "length":
         parts.append("cut short")
+    if sample.get("fault"):
+        parts.append(f"failed: {_safe_text(sample['fault'])}")
     return ", ".join(parts)
+
+
+def _breakdown(sample: Sample, key: str) -> str:
+    """Returns the terms of the reward or the named parts of the score in parentheses, if `key` has any."""
+    values = sample.get(_BREAKDOWNS[key]) if key in _BREAKDOWNS else None
+    if not values or not isinstance(values, dict):
+        return ""
+    listed = ", ".join(f"{_safe_text(name)} {_safe_text(value)}" for name, value in values.items())
+    return f" ({listed})"
 
 
 def transcript_turns(sample: Sample) -> Iterator[TranscriptTurn]:

@@ -6,21 +6,46 @@ own rollouts' numbers into a table of zeros, and one all-reduce gives every rank
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from k3train.parallel.mesh import Mesh
 from k3train.posttrain.environments.protocol import TOOL_ERROR, all_calls
+from k3train.posttrain.rl.holders import total
 from k3train.posttrain.rl.prompt_sampler import PromptRef
 from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
 
+_MOST_PARTS = 64  # The number of named parts that get a table, and so a curve. They are the first by name.
+summed = total  # The name under which `packing` imports it.
 
-def summed(mesh: Mesh, values: np.ndarray) -> np.ndarray:
-    """Sums an array over all ranks. An element is exact if it is nonzero on only one rank."""
-    return mesh.world.all_reduce(torch.from_numpy(values).to(mesh.device)).cpu().numpy()
+
+def first_of_any_rank(mesh: Mesh, own: Any) -> Any:
+    """Returns, on every rank, the JSON value `own` of the lowest rank that has one, or None."""
+    ranks = mesh.world
+    data = json.dumps(own).encode() if own else b""
+    sizes = np.zeros(ranks.size, np.int64)
+    sizes[ranks.rank] = len(data)
+    sizes = total(mesh, sizes)
+    if not sizes.any():
+        return None
+    sender = int(np.flatnonzero(sizes)[0])
+    sent = bytearray(data) if sender == ranks.rank else bytearray(int(sizes[sender]))
+    return json.loads(total(mesh, np.frombuffer(sent, np.uint8)).tobytes())
+
+
+def _part_names(mesh: Mesh, rollouts: Sequence[Rollout]) -> list[str]:
+    """Returns, on every rank, the first `_MOST_PARTS` names of parts that any rank's rollouts have."""
+    own = {name for rollout in rollouts for name in rollout.parts}
+    names: list[str] = []
+    while True:
+        with_own = sorted(own.union(names))[:_MOST_PARTS]
+        longer = first_of_any_rank(mesh, with_own if with_own != names else None)
+        if longer is None:
+            return names
+        names = longer
 
 
 class _CallCounts(NamedTuple):
@@ -59,6 +84,7 @@ class _RolloutFacts(NamedTuple):
     tool_errors: int
     score: float
     reference: float
+    parts: int
 
     @classmethod
     def of(cls, rollout: Rollout, reference: float | None) -> _RolloutFacts:
@@ -75,6 +101,7 @@ class _RolloutFacts(NamedTuple):
             tool_errors=calls.refused,
             score=np.nan if rollout.score is None else rollout.score,
             reference=np.nan if reference is None else reference,
+            parts=len(rollout.parts),
         )
 
 
@@ -99,7 +126,7 @@ class FinishedGroups:
         table = np.zeros((len(_RolloutFacts._fields), len(prompt_refs), answers))
         for rollout in own:
             table[:, *self.place(rollout)] = _RolloutFacts.of(rollout, reference_of(rollout))
-        facts = dict(zip(_RolloutFacts._fields, summed(mesh, table), strict=True))
+        facts = dict(zip(_RolloutFacts._fields, total(mesh, table), strict=True))
         self.done = facts["done"].astype(bool)  # False if its environment failed.
         self.truncated = facts["truncated"].astype(bool)
         self.is_chat = facts["is_chat"].astype(bool)
@@ -111,6 +138,16 @@ class FinishedGroups:
         self.tool_errors = facts["tool_errors"].astype(np.int64)
         self.score = facts["score"]  # The verifier's, or NaN.
         self.reference = facts["reference"]  # The reference length, or NaN.
+        self.part_counts = facts["parts"].astype(np.int64)
+        # The values of each named part of the score, with NaN for a rollout that lacks it.
+        self.parts = self._shared_parts(mesh) if self.part_counts.any() else {}
+
+    def _shared_parts(self, mesh: Mesh) -> dict[str, np.ndarray]:
+        names = _part_names(mesh, self.own)
+        table = np.zeros((len(names), *self.done.shape))
+        for rollout in self.own:
+            table[:, *self.place(rollout)] = [rollout.parts.get(name, np.nan) for name in names]
+        return dict(zip(names, total(mesh, table), strict=True))
 
     def place(self, rollout: Rollout) -> tuple[int, int]:
         """Returns a rollout's index in the arrays."""

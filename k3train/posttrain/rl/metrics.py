@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from k3train.config import Config
 from k3train.parallel.mesh import Mesh
 from k3train.posttrain.rl.exchange import send_rollouts
-from k3train.posttrain.rl.finished_groups import FinishedGroups
+from k3train.posttrain.rl.finished_groups import FinishedGroups, first_of_any_rank
 from k3train.posttrain.rl.prompt_sampler import PromptRef
-from k3train.posttrain.rl.rewards import Rewards
+from k3train.posttrain.rl.rewards import Rewards, with_verdicts
 from k3train.posttrain.rl.rollout import Rollout
 
 _LONGEST_REASON = 1000
@@ -41,6 +39,21 @@ def means(
     return found
 
 
+def part_metrics(
+    rounds: Sequence[FinishedGroups], config: Config, among: np.ndarray, prefix: str = ""
+) -> dict[str, float]:
+    """Returns the mean of each named part of the score, over the rollouts of the mask `among` that have that part."""
+    values = {}
+    for name in sorted({name for groups in rounds for name in groups.parts}):
+        by_round = [groups.parts.get(name, np.full(groups.done.shape, np.nan)) for groups in rounds]
+        values[f"{prefix}reward_part/{name}"] = np.concatenate(by_round)
+    metrics = means([prompt_ref for groups in rounds for prompt_ref in groups.prompt_refs], config, among, **values)
+    given = sum(int(groups.part_counts.sum()) for groups in rounds)
+    if uncharted := given - sum(int((~np.isnan(array)).sum()) for array in values.values()):
+        metrics[f"{prefix}uncharted_parts"] = uncharted
+    return metrics
+
+
 def step_metrics(rounds: Sequence[tuple[FinishedGroups, Rewards]], config: Config) -> dict[str, float]:
     """Returns the metrics of all of a step's rounds of sampling, although the step trains only on the last.
 
@@ -57,6 +70,10 @@ def step_metrics(rounds: Sequence[tuple[FinishedGroups, Rewards]], config: Confi
     generated = joined(all_groups, "generated")
     prompt_refs = [prompt_ref for groups in all_groups for prompt_ref in groups.prompt_refs]
     metrics = means(prompt_refs, config, known, reward=joined(rewards, "values"), length=generated)
+    terms = {
+        f"reward_term/{name}": np.concatenate([reward.terms[name] for reward in rewards]) for name in rewards[0].terms
+    }
+    metrics |= means(prompt_refs, config, known, **terms) | part_metrics(all_groups, config, known)
     scores = joined(all_groups, "score")[known]
     if not np.isnan(scores).all():
         metrics["score"] = float(np.nanmean(scores))
@@ -82,18 +99,6 @@ def _judge_metrics(counts: Counter[str], config: Config) -> dict[str, float]:
     if counts["decided"]:
         metrics["judge_first_wins"] = counts["first_won"] / counts["decided"]
     return metrics
-
-
-def first_of_any_rank(mesh: Mesh, own: Any) -> Any:
-    """Returns, on every rank, the JSON value `own` of the lowest rank that has one, or None."""
-    ranks = mesh.world
-    text = json.dumps(own).encode() if own else b""
-    sizes = ranks.stack(torch.tensor(len(text), device=mesh.device)).tolist()
-    sender = next((rank for rank, size in enumerate(sizes) if size), None)
-    if sender is None:
-        return None
-    values = torch.tensor(list(text) if sender == ranks.rank else [0] * sizes[sender], device=mesh.device)
-    return json.loads(bytes(ranks.all_reduce(values).tolist()))
 
 
 def first_fault(mesh: Mesh, config: Config, rollouts: Sequence[Rollout]) -> dict[str, str]:
@@ -127,23 +132,34 @@ def _choose_samples(groups: FinishedGroups, rewards: Rewards, config: Config) ->
 def samples(groups: FinishedGroups, rewards: Rewards, config: Config, mesh: Mesh, step: int) -> list[dict[str, Any]]:
     """Gathers the step's sample rollouts on rank 0, as JSON records. The other ranks get an empty list."""
     chosen = _choose_samples(groups, rewards, config)
-    unjudged = [rollout for rollout in groups.own if not config.rl.tasks[rollout.prompt_ref.task].judge_weight]
-    kept = []
-    # A judged rollout has its verdicts only on the rank that ran its tournament.
-    here = [*unjudged, *rewards.judged.rollouts]
-    for rollout in send_rollouts(mesh, ((0, r) for r in here if groups.place(r) in chosen)):
-        sample = {
-            "domain": config.rl.tasks[rollout.prompt_ref.task].domain,
-            "effort": rollout.prompt_ref.effort,
-            "problem": rollout.id,
-            "prompt": rollout.prompt,
-            "messages": rollout.messages,
-            "reward": float(rewards.values[groups.place(rollout)]),
-            "score": rollout.score,
-            "length": rollout.generated,
-            # The number of updates since its first generated token. Other tokens have the step 0.
-            "staleness": step - next(sampled_at for sampled_at in rollout.steps if sampled_at),
-            "finish": "length" if rollout.truncated else "stop",
-        }
-        kept.append(sample | rollout.review)
-    return kept
+    outgoing = ((0, rollout) for rollout in with_verdicts(groups, rewards, config) if groups.place(rollout) in chosen)
+    return [rollout_record(rollout, groups, rewards, config, step) for rollout in send_rollouts(mesh, outgoing)]
+
+
+def rollout_record(
+    rollout: Rollout, groups: FinishedGroups, rewards: Rewards | None, config: Config, step: int
+) -> dict[str, Any]:
+    """Describes a rollout that ended in `step`, for the samples and the dump. Without `rewards`, its score counts."""
+    place = groups.place(rollout)
+    reward = rollout.score
+    terms = {}
+    if rewards:
+        reward = float(rewards.values[place]) if rewards.known[place] else None
+        terms = {name: float(values[place]) for name, values in rewards.terms.items() if reward is not None}
+    first_step = rollout.first_step
+    finish = "length" if rollout.truncated else "stop"
+    record = {
+        "domain": config.rl.tasks[rollout.prompt_ref.task].domain,
+        "effort": rollout.prompt_ref.effort,
+        "problem": rollout.id,
+        "prompt": rollout.prompt,
+        "messages": rollout.messages,
+        "reward": reward,
+        "terms": terms,
+        "score": rollout.score,
+        "parts": rollout.parts,
+        "length": rollout.generated,
+        "staleness": None if first_step is None else step - first_step,  # The updates since its first token.
+        "finish": "failed" if rollout.fault else finish,
+    }
+    return record | rollout.review

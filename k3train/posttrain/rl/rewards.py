@@ -21,7 +21,8 @@ from k3train.config import Config
 from k3train.data.sampler import salted
 from k3train.parallel.mesh import Mesh
 from k3train.posttrain.rl.exchange import send_rollouts
-from k3train.posttrain.rl.finished_groups import FinishedGroups, summed
+from k3train.posttrain.rl.finished_groups import FinishedGroups
+from k3train.posttrain.rl.holders import total
 from k3train.posttrain.rl.reference_lengths import ReferenceLengths
 from k3train.posttrain.rl.rollout import Rollout
 
@@ -51,6 +52,8 @@ class Rewards:
     values: np.ndarray  # [prompts, answers]. NaN if the environment or the judge failed, which leaves the answer out.
     over_budget: np.ndarray  # [prompts, answers]. These answers have the reward -1.
     judged: JudgeScores
+    # What the verifier, the judge and the effort budget each add to `values`. It is empty if only the verifier counts.
+    terms: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def known(self) -> np.ndarray:
@@ -73,13 +76,29 @@ def rewards_of(groups: FinishedGroups, config: Config, judged: JudgeScores) -> R
     tasks = [config.rl.tasks[prompt_ref.task] for prompt_ref in groups.prompt_refs]
     judge_weights = np.array([task.judge_weight for task in tasks])[:, None]
     # A score with weight 0 is left out instead of multiplied, since it may be NaN.
-    values = np.where(judge_weights < 1, (1 - judge_weights) * groups.score, 0) + np.where(
-        judge_weights > 0, judge_weights * judged.scores, 0
-    )
+    from_verifier = np.where(judge_weights < 1, (1 - judge_weights) * groups.score, 0)
+    from_judge = np.where(judge_weights > 0, judge_weights * judged.scores, 0)
     budgets = np.array([config.rl.budget_of(task) or np.nan for task in tasks])[:, None]
     # Without a budget or a reference length the limit is NaN, which nothing exceeds.
     over = groups.done & (groups.length > budgets * groups.reference)
-    return Rewards(np.where(over, -1.0, np.where(groups.done, values, np.nan)), over, judged)
+    values = np.where(over, -1.0, np.where(groups.done, from_verifier + from_judge, np.nan))
+    from_judge = np.nan_to_num(from_judge)  # An answer over its budget has a reward even without a verdict.
+    terms = {}
+    if any(task.judge_weight for task in config.rl.tasks):
+        terms["judge"] = from_judge
+    if any(map(config.rl.budget_of, config.rl.tasks)):
+        terms["budget"] = np.where(over, -1.0 - from_verifier - from_judge, 0)
+    return Rewards(values, over, judged, {"verifier": from_verifier} | terms if terms else {})
+
+
+def with_verdicts(groups: FinishedGroups, rewards: Rewards, config: Config) -> list[Rollout]:
+    """Returns this rank's share of the rollouts, in which a judged one is on the rank that has its verdicts."""
+    unjudged = [rollout for rollout in groups.own if not _is_judged(rollout, groups, config)]
+    return [*unjudged, *rewards.judged.rollouts]
+
+
+def _is_judged(rollout: Rollout, groups: FinishedGroups, config: Config) -> bool:
+    return bool(config.rl.tasks[rollout.prompt_ref.task].judge_weight and groups.done[groups.place(rollout)])
 
 
 def has_learning_signal(rewards: Rewards, config: Config) -> bool:
@@ -114,7 +133,7 @@ def judge_groups(
         return result
     from k3train.posttrain.judge.tournament import Entry
 
-    wanted = [r for r in groups.own if config.rl.tasks[r.prompt_ref.task].judge_weight and groups.done[groups.place(r)]]
+    wanted = [rollout for rollout in groups.own if _is_judged(rollout, groups, config)]
     result.rollouts = send_rollouts(mesh, ((groups.place(r)[0] % mesh.world.size, r) for r in wanted))
     own_groups = [
         list(group) for _, group in itertools.groupby(result.rollouts, lambda rollout: rollout.prompt_ref.serial)
@@ -145,7 +164,7 @@ def judge_groups(
             first_won=first_won,
         )
         result.reason = result.reason or standings.reason
-    result.scores = summed(mesh, result.scores)
-    totals = summed(mesh, np.array([counts[name] for name in JUDGE_COUNTS], np.int64))
+    result.scores = total(mesh, result.scores)
+    totals = total(mesh, np.array([counts[name] for name in JUDGE_COUNTS], np.int64))
     result.counts = Counter(dict(zip(JUDGE_COUNTS, totals.tolist(), strict=True)))
     return result

@@ -35,6 +35,10 @@ def test_rewards_mix_the_verifier_and_the_judge_and_then_meet_the_budget():
     )
     rewards = rewards_of(groups, config, JudgeScores(np.array([[0] * 4, [0.5, 1, 1, nan], [nan, 1, 0, nan]])))
     np.testing.assert_array_equal(rewards.values, [[1, -1, 0.5, nan], [0.75, -1, 0.5, nan], [nan, 1, 0, nan]])
+    known = rewards.known
+    np.testing.assert_array_equal(sum(rewards.terms.values())[known], rewards.values[known])
+    by_term = {name: values[1, :3].tolist() for name, values in rewards.terms.items()}
+    assert by_term == {"verifier": [0.5, 0.5, 0], "judge": [0.25, 0.5, 0.5], "budget": [0, -2, 0]}
     np.testing.assert_allclose(rewards.advantages()[[0, 2]], [[5 / 6, -7 / 6, 1 / 3, nan], [nan, 0.5, -0.5, nan]])
 
 
