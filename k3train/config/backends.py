@@ -67,3 +67,13 @@ def check_backend(config: Config, *, on_cpu: bool) -> None:
         return
     if reason := why_unavailable(backend, on_cpu=on_cpu):
         raise InputError(f"kernels.backend={backend} cannot be used: {reason}. kernels.backend=auto works anywhere.")
+
+
+def check_torch_release(config: Config) -> None:
+    """Refuses LoRA's packed base under torch 2.11, whose FSDP holds only floats."""
+    version = installed_version("torch") if config.lora and config.lora.packed_base else None
+    if version and version.startswith("2.11."):
+        raise InputError(
+            f"train.lora keeps the experts packed in MXFP4, which needs torch 2.12 or later, but {version} is "
+            "installed. Upgrade it, or set train.lora.packed_base=false if the experts fit unpacked."
+        )

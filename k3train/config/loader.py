@@ -187,7 +187,8 @@ def _resolve(
     _fill_defaults(tree, default_name)
     from_recipe = typed.isdisjoint(_MODEL_ORIGINS)
     tree["model"] = _with_base_sizes(tree["model"], str(tree["run"]["dir"]), sizes, from_recipe=from_recipe)
-    _fill_lora_defaults(tree)
+    # A saved config has what was found out about its base, which may be slow to reach by now, or gone.
+    _fill_lora_defaults(tree, reads_base=not start.is_saved or bool(typed & {"model.pretrained", "train.lora.rank"}))
 
     private = _read_private_values(tree, settings, folders)
     try:
@@ -301,7 +302,7 @@ def _fill_defaults(tree: dict[str, Any], default_name: str) -> None:
         tree["train"].setdefault("balancing", "off")
 
 
-def _fill_lora_defaults(tree: dict[str, Any]) -> None:
+def _fill_lora_defaults(tree: dict[str, Any], *, reads_base: bool) -> None:
     """Under LoRA, turns off what could only change the base, and keeps a base that is in MXFP4 packed."""
     lora = tree["train"].get("lora")
     if not isinstance(lora, dict) or lora.get("rank") is None:
@@ -309,7 +310,7 @@ def _fill_lora_defaults(tree: dict[str, Any]) -> None:
     tree["train"].setdefault("balancing", "off")
     tree.setdefault("optim", {}).setdefault("qk_clip", None)
     pretrained = tree["model"].get("pretrained")
-    if lora.get("packed_base") is None and isinstance(pretrained, str) and has_mxfp4_experts(pretrained):
+    if reads_base and lora.get("packed_base") is None and isinstance(pretrained, str) and has_mxfp4_experts(pretrained):
         lora["packed_base"] = True
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, model_validator
 
 from k3train.config.fields import Line, Positive, PositiveReal, Section, listed
 
@@ -24,6 +24,14 @@ class LoraConfig(Section):
     """Whether the base's routed experts are kept [packed in MXFP4](lora.md#the-base). By default they are if
     `model.pretrained` has them so, or under `train.qat`.
     """
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_section(cls, value: Any) -> Any:
+        """Lets ``train.lora=null`` turn LoRA off."""
+        if isinstance(value, str | int):
+            raise ValueError("is a section. Turn LoRA on with its rank, as in train.lora.rank=16")
+        return {} if value is None else value
 
     @property
     def scale(self) -> float:

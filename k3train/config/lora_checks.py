@@ -42,6 +42,13 @@ def check_lora(config: Config) -> None:
         raise ValueError(f"train.lora.packed_base=true, but experts from the seed are not in MXFP4. {NOT_MXFP4}")
 
 
+def lora_warnings(config: Config) -> list[str]:
+    """Warns of adapters on random weights, which are good only for trying a layout."""
+    if config.lora and not config.model.pretrained:
+        return ["train.lora has no model.pretrained, so its frozen base is random"]
+    return []
+
+
 def check_base(config: Config, base: ModelConfig) -> None:
     """Raises `InputError` unless LoRA can use ``model.pretrained``, whose model is `base`, as it is."""
     lora = config.lora

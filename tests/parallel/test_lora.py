@@ -155,6 +155,22 @@ def test_few_targets_match_one_process(layout, targets, activations, config_for)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("layout", ["dp=4 sharding=zero3", "dp=3"])
+def test_experts_that_do_not_divide_among_the_shards(layout, mixed_data, tmp_path):
+    """Among four ranks, FSDP divides the rows of the packed experts, and one rank has none of their A."""
+    sizes = (*TWO_LAYERS, NO_MTP, "model.num_experts=5")
+    base = save_base(configured(mixed_data, "", *sizes).model, tmp_path)
+    settings = (*sizes, *LORA, f"model.pretrained={base}", "train.global_batch=12", "train.micro_batch=1")
+    assert_same_step(configured(mixed_data, layout, *settings), configured(mixed_data, "", *settings))
+
+
+@pytest.mark.slow
+def test_activations_in_fp8_give_nearly_the_same_gradients(config_for):
+    seen = observed(config_for(BALANCED, *LORA, "memory.activations=fp8_offload", "memory.dispatch=fp8"))
+    assert beyond(seen["gradients"], observed(config_for("", *LORA))["gradients"], 0.15) == {}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("packed", [True, False])
 def test_qat_rounds_a_base_from_the_seed_and_not_the_adapters(packed, mixed_data):
     """The model has an MTP layer too. Its unpacked experts are rounded in every step, to the same values."""

@@ -112,7 +112,7 @@ class _HeadAndLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         values = weights.new_empty(1 + len(loss.metric_names), len(positions))
         d_hidden = torch.zeros_like(hidden)
-        d_head = torch.zeros_like(head, dtype=weights.dtype)
+        d_head = torch.zeros_like(head, dtype=weights.dtype) if ctx.needs_input_grad[1] else None
         rows = max(1, LogitsChunk.rows(loss.vocab_size) // _TENSORS_PER_CHUNK)
         for start in range(0, len(positions), rows):
             chunk = slice(start, start + rows)
@@ -123,16 +123,17 @@ class _HeadAndLoss(torch.autograd.Function):
             d_logits, values[1:, chunk] = loss.of_chunk(logits, targets[chunk], weights[chunk])
             d_logits = d_logits[:, share.first : share.first + len(head)].to(hidden.dtype).contiguous()
             d_hidden[positions[chunk]] = linear(d_logits, head.T)
-            d_head += d_logits.T @ inputs
+            if d_head is not None:
+                d_head += d_logits.T @ inputs
             del logits, d_logits  # Free them before the next chunk's are allocated.
-        ctx.save_for_backward(d_hidden, d_head.to(head.dtype))
+        ctx.save_for_backward(d_hidden, None if d_head is None else d_head.to(head.dtype))
         ctx.mark_non_differentiable(values)
         return values[1] @ weights, values
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_head = ctx.saved_tensors
-        return d_hidden * d_total, d_head * d_total, None, None, None, None, None
+        return d_hidden * d_total, None if d_head is None else d_head * d_total, None, None, None, None, None
 
 
 def build_custom_loss(config: Config, device: torch.device) -> CustomLoss | None:
