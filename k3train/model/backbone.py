@@ -25,7 +25,7 @@ from k3train.model.injection import HasActivationPolicy, HasTensorParallel, subl
 from k3train.model.kda import KDA
 from k3train.model.layers import FeedForward, Linear, RMSNorm, Weight
 from k3train.model.mla import MLA
-from k3train.model.moe import LatentMoE
+from k3train.model.moe import ExpertOverride, LatentMoE
 
 # The finished AttnRes blocks and the running sum, each [B, T, d].
 ResidualBlocks = tuple[Tensor, ...]
@@ -70,22 +70,24 @@ class DecoderLayer(nn.Module, HasActivationPolicy):
         return residual_blocks if self.opens_block else residual_blocks[:-1]
 
     @sublayer("residuals")
-    def forward(self, residual_blocks: ResidualBlocks, documents: Documents) -> Tensor:
-        """Returns the running sum [B, T, d], with this layer's two outputs added."""
+    def forward(
+        self, residual_blocks: ResidualBlocks, documents: Documents, override: ExpertOverride | None = None
+    ) -> Tensor:
+        """Returns the running sum [B, T, d], with this layer's two outputs added. `override` is for its router."""
         if not self.attn_res:
             running = residual_blocks[-1]
             running = running + self.self_attn(self.input_layernorm(running), documents)
-            return running + self._feed_forward(self.post_attention_layernorm(running))
+            return running + self._feed_forward(self.post_attention_layernorm(running), override)
         x = self._mix(residual_blocks, self.self_attention_res_norm, self.self_attention_res_proj, self.input_layernorm)
         running = self.self_attn(x, documents)
         if not self.opens_block:
             running = residual_blocks[-1] + running
         with_running = (*self.blocks(residual_blocks), running)
         x = self._mix(with_running, self.mlp_res_norm, self.mlp_res_proj, self.post_attention_layernorm)
-        return running + self._feed_forward(x)
+        return running + self._feed_forward(x, override)
 
-    def _feed_forward(self, x: Tensor) -> Tensor:
-        return self.mlp(x) if self.dense else self.block_sparse_moe(x)
+    def _feed_forward(self, x: Tensor, override: ExpertOverride | None) -> Tensor:
+        return self.mlp(x) if self.dense else self.block_sparse_moe(x, override)
 
     def _mix(self, residual_blocks: ResidualBlocks, key_norm: RMSNorm, query: Weight, input_norm: RMSNorm) -> Tensor:
         """Returns a sublayer's input: the softmax mix of the blocks, normalized by `input_norm`."""

@@ -7,7 +7,7 @@ earlier block of layers and the running sum of the current one. These tensors ar
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from k3train.errors import InputError, some
 from k3train.kernels.documents import Documents
 from k3train.model.backbone import DecoderLayer, FinalNorm, LMHead, MTPLayer, ResidualBlocks
 from k3train.model.layers import Embedding
+from k3train.model.moe import ExpertOverride
 from k3train.model.vision import Grid, Vision
 
 
@@ -89,11 +90,20 @@ class K3(nn.Module):
         _, hidden = self.readout(self.run_layers((x,), documents))
         return self.lm_head(hidden)
 
-    def run_layers(self, residual_blocks: ResidualBlocks, documents: Documents) -> ResidualBlocks:
-        """Runs this range of layers, and returns the AttnRes blocks and the running sum after it."""
-        for layer in self.layers.values():
+    def run_layers(
+        self,
+        residual_blocks: ResidualBlocks,
+        documents: Documents,
+        overrides: Mapping[int, ExpertOverride] | None = None,
+    ) -> ResidualBlocks:
+        """Runs this range of layers, and returns the AttnRes blocks and the running sum after it.
+
+        `overrides` replace the routers' choices of experts, by the index of the layer.
+        """
+        for index, layer in self.layers.items():
             assert isinstance(layer, DecoderLayer)
-            residual_blocks = (*layer.blocks(residual_blocks), layer(residual_blocks, documents))
+            override = overrides.get(int(index)) if overrides else None
+            residual_blocks = (*layer.blocks(residual_blocks), layer(residual_blocks, documents, override))
         return residual_blocks
 
     def check_ids(self, input_ids: Tensor) -> None:

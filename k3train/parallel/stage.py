@@ -7,9 +7,9 @@ earlier block of layers and the running sum of the current one. These tensors ar
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from k3train.data.batch import Batch
 from k3train.kernels.documents import Documents
 from k3train.model.backbone import ResidualBlocks
 from k3train.model.k3 import K3
+from k3train.model.moe import ExpertOverride
 from k3train.parallel.activations.policies import MemoryPolicy
 from k3train.parallel.activations.saved_tensors import managed_by
 from k3train.parallel.context.segments import SplitDocuments
@@ -37,6 +38,14 @@ class Objective(Protocol):
 
     def __call__(self, model: K3, micro: MicroBatch, residual_blocks: ResidualBlocks, /) -> Tensor:
         """Returns the micro-batch's term of the objective, from the last layer's AttnRes blocks."""
+
+
+@runtime_checkable
+class OverridesExperts(Protocol):
+    """An `Objective` that also says which experts the tokens go to. Every stage calls it for each micro-batch."""
+
+    def expert_overrides(self, micro: MicroBatch, /) -> Mapping[int, ExpertOverride]:
+        """Returns the overrides of this rank's routers, by the index of the layer."""
 
 
 class MicroBatch:
@@ -104,7 +113,9 @@ class PipelineStage(nn.Module):
         return residual_blocks
 
     def _run_layers(self, micro: MicroBatch, residual_blocks: ResidualBlocks) -> ResidualBlocks:
-        return self.model.run_layers((self._embed(micro),) if self.model.is_first else residual_blocks, micro.documents)
+        inputs = (self._embed(micro),) if self.model.is_first else residual_blocks
+        overrides = micro.objective.expert_overrides(micro) if isinstance(micro.objective, OverridesExperts) else None
+        return self.model.run_layers(inputs, micro.documents, overrides)
 
     def _embed(self, micro: MicroBatch) -> Tensor:
         """Returns this rank's token embeddings, with those of images and videos in their places."""

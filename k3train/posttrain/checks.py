@@ -76,8 +76,9 @@ def _add_notes(config: Config, index: int, summary: TaskSummary, transcript: Tra
         )
     if task.environment != "answers" or str(task.path).startswith(BUILTIN_PREFIX):
         return
-    ids = transcript.encode_prompt(summary.first, next(iter(task.effort), None))
-    prompt = textwrap.indent(abridged(transcript.tokenizer.decode(ids), _SHOWN_CHARACTERS), "    ")
+    rollout = Rollout(PromptRef(0, index, 0, next(iter(task.effort), None)), 0)
+    begin_episode(rollout, summary.first, transcript, config)
+    prompt = textwrap.indent(abridged(transcript.tokenizer.decode(rollout.tokens), _SHOWN_CHARACTERS), "    ")
     answers = " or ".join(abridged(answer) for answer in summary.first.state["answers"])
     accepted = f"\n  It accepts: {answers}" if answers else ""
     notes.previews.append(f"rl.tasks.{index}, the first of {summary.size:,} problems:\n{prompt}{accepted}")

@@ -27,7 +27,7 @@ IMAGE_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|ppm|avif)$", re.IGNORE
 VIDEO_NAME = re.compile(r"\.(mp4|m4v|mov|webm|mkv|avi|mpe?g|ogv|flv|3gp)$", re.IGNORECASE)
 _IMAGE_TAGS = ("<image>", "<|kimi_image_placeholder|>")
 _VIDEO_TAG = "<video>"
-_EMBEDDED = "(embedded)"  # The name, in errors, of an image whose bytes are in the record itself.
+EMBEDDED = "(embedded)"  # The name, in errors, of an image whose bytes are in the record itself.
 
 
 def may_name_video(line: str) -> bool:
@@ -60,14 +60,14 @@ def _source(value: Any, fields: ParseOptions) -> tuple[str, bytes | StoragePath]
     """Returns the name of the file that a value gives, and its bytes if they are at hand, or else its path."""
     if isinstance(value, dict):
         if isinstance(value.get("data"), str):
-            return _EMBEDDED, _decode_base64(value["data"])
+            return EMBEDDED, _decode_base64(value["data"])
         value = value.get("bytes") or value.get("path") or value.get("url")
     if isinstance(value, bytes):
-        return _EMBEDDED, value
+        return EMBEDDED, value
     if not isinstance(value, str):
         raise BrokenRecord(f"an image must be given by its path, not by {excerpt(value)}")
     if value.startswith("data:"):
-        return _EMBEDDED, _decode_base64(value.partition(",")[2])
+        return EMBEDDED, _decode_base64(value.partition(",")[2])
     if fields.members is not None:
         # In a tar shard, the value is the name of one of the sample's members, or that name's ending.
         matches = [data for name, data in fields.members.items() if f".{name}".endswith(f".{value}")]
@@ -77,10 +77,13 @@ def _source(value: Any, fields: ParseOptions) -> tuple[str, bytes | StoragePath]
     # Any URL but one of S3 is refused.
     if re.match(r"(?!s3:)\w+://", value):
         raise BrokenRecord(f"{value[:80]} is not downloaded: give a path, or use --no-images")
-    path = value.replace("\\", "/")
-    if not path.startswith(("/", "s3://")):
-        path = str(fields.folder / path.removeprefix("./"))
-    return value, locate(path)
+    return value, media_path(value, fields.folder)
+
+
+def media_path(given: str, folder: StoragePath) -> StoragePath:
+    """Returns the file that a record means by the path `given`. A relative one starts at `folder`."""
+    path = given.replace("\\", "/")
+    return locate(path if path.startswith(("/", "s3://")) else str(folder / path.removeprefix("./")))
 
 
 def _decode_base64(text: str) -> bytes:
