@@ -8,6 +8,7 @@ from typing import Any
 from k3train.checkpoint.store.remote import RemoteTier
 from k3train.checkpoint.store.tiers import newest_run_state, newest_state
 from k3train.config import Config
+from k3train.config.lora_checks import lora_warnings
 from k3train.data.repeats import repeat_warnings
 from k3train.data.state import DataState
 from k3train.errors import K3Error
@@ -29,7 +30,7 @@ def config_warnings_for(config: Config, *, adopts: bool = False) -> list[str]:
 
     Whatever cannot be read is left to `check_run`, which refuses it.
     """
-    found = idle_settings(config)
+    found = idle_settings(config) + lora_warnings(config)
     with suppress(K3Error, OSError):
         state = _newest_state(config, adopts)
         step = state["step"] if state else 0

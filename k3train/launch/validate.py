@@ -14,7 +14,7 @@ from k3train.checkpoint.store.remote import Remote
 from k3train.checkpoint.store.resume_checks import check_continues, check_same_tokenizer
 from k3train.checkpoint.store.tiers import Tier, committed, newest_run_state, newest_state
 from k3train.config import Config
-from k3train.config.backends import check_backend
+from k3train.config.backends import check_backend, check_torch_release
 from k3train.config.chain import BUILTIN_FOLDER, TrainStep, read_chain
 from k3train.config.deepep_checks import check_deepep
 from k3train.config.errors import known_keys
@@ -88,6 +88,7 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, in_job: bool = F
     check_deepep(config)
     check_backend(config, on_cpu=config.train.device == "cpu")
     check_torchao(config)
+    check_torch_release(config)
     read_kernels(run)  # Raises if the run's record of its kernel selection is damaged.
     if not in_job:  # In the job, the ranks load their plugins themselves, and no sink may stop training.
         check_train_plugins(config)

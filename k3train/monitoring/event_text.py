@@ -60,6 +60,8 @@ def _attempt_line(event: Event) -> str | None:
             return f"k3train changed: ({earlier}) -> ({code_name(event.code, event.commit)})"
         case events.Ready():
             sizes = f"{amount(event.parameters)} parameters ({amount(event.active_parameters)} active)"
+            if event.adapter_parameters:
+                sizes += f", with {amount(event.adapter_parameters)} in adapters,"
             return f"{sizes} on {event.ranks} x {event.device}"
         case events.Signalled():
             return f"got {event.signal}: saving at the end of this step"

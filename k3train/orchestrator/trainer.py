@@ -6,6 +6,7 @@ spike. Before each activity the rank sets a *deadline*: if that passes, its node
 
 from __future__ import annotations
 
+import math
 import shlex
 import time
 from collections.abc import Callable
@@ -256,6 +257,7 @@ class Trainer:
 
     def _record_ready(self) -> None:
         counts = parameters(self.config.model)
+        adapters = [spec for spec in self.model.specs.values() if spec.adapts]
         determinism = self._callbacks.determinism
         self._record_event(
             Ready(
@@ -265,6 +267,7 @@ class Trainer:
                 ranks=self.world_size,
                 device=device_name(self.device),
                 course=determinism.fingerprint if determinism else None,
+                adapter_parameters=sum(math.prod(spec.shape) for spec in adapters) or None,
             )
         )
 

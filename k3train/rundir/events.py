@@ -126,6 +126,7 @@ class Ready(Event, kind="ready"):
     ranks: int
     device: str
     course: str | None = None  # The determinism fingerprint. Attempts with the same one must agree bit for bit.
+    adapter_parameters: int | None = None  # Under LoRA, the values that are trained.
 
 
 class Signalled(Event, kind="signal"):
