@@ -24,6 +24,10 @@ class EngineConfig(Section):
     """No token is trained on more than this many updates after it was sampled. From 1, sampling runs on while the
     trainer steps. By default it does not, and a partial rollout may grow to any age.
     """
+    replay_experts: bool = False
+    """Trains each token [with the experts that the engine chose](engines.md#replaying-the-experts) for it."""
+    max_patches: Positive = 65536
+    """A prompt's image with more patches is shrunk. Four patches make one token."""
     max_rollouts: Positive = 256
     """The most rollouts that one replica has at a time, from all ranks together."""
     max_cache_use: Annotated[Share, Field(gt=0)] = 0.9

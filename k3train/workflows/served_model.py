@@ -12,6 +12,7 @@ from k3train.checkpoint.store.export_record import ExportRecord
 from k3train.checkpoint.store.tiers import Checkpoint
 from k3train.config.engine import EngineConfig, server_url
 from k3train.config.loader import from_dict
+from k3train.data.dataset import MediaItem
 from k3train.data.prepare.encode import Encoded
 from k3train.errors import InputError, K3Error
 from k3train.orchestrator.pretrained_source import PretrainedSource
@@ -40,8 +41,9 @@ class ServedModel:
 
     def generate(self, prompt: Encoded, sampling: dict[str, Any]) -> GenerateReply:
         """Continues `prompt`. `sampling` has the arguments of `Generator.add`."""
-        if prompt.items:
-            raise InputError("--engine takes text only. Leave out the images and videos, or --engine.")
+        images = [(position, item) for position, item in prompt.items if isinstance(item, MediaItem)]
+        if any(item.grid[0] > 1 for _, item in images):
+            raise InputError("vLLM's K3 takes no video. Leave out the video, or --engine.")
         variable = self._settings.key_variable
         key = os.environ.get(variable, "").strip()
         check_key(key, variable)
@@ -51,6 +53,7 @@ class ServedModel:
                 request = GenerateRequest(
                     tokens=prompt.tokens.tolist(),
                     max_tokens=sampling["max_new_tokens"],
+                    images=images,
                     model=self._model_name(client, server),
                     **{name: sampling[name] for name in ("temperature", "seed", "stop_ids", "top_k", "top_p")},
                 )

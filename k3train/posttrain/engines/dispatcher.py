@@ -31,16 +31,16 @@ class Demand(NamedTuple):
     """A rank's rollouts that have no replica."""
 
     rank: int
-    count: int
+    rollouts: int
     oldest: int  # The lowest serial number of their prompts.
 
 
 class Grant(NamedTuple):
-    """A rank may put `count` more rollouts on the replica at `url`."""
+    """A rank may put that many more `rollouts` on the replica at `url`."""
 
     rank: int
     url: str
-    count: int
+    rollouts: int
 
 
 @dataclass
@@ -228,7 +228,7 @@ class Dispatcher:
         The ranks with the oldest prompts come first. Consecutive rollouts go to one replica, so that the answers to a
         prompt mostly share its prefill. `at_once` fills the replicas without waiting for further polls.
         """
-        shares = self._shares(serving, loads, sum(demand.count for demand in demands), at_once)
+        shares = self._shares(serving, loads, sum(demand.rollouts for demand in demands), at_once)
         grants = []
         for rank, wanted, _ in sorted(demands, key=lambda demand: (demand.oldest, demand.rank)):
             while wanted and shares:

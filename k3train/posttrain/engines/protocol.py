@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from k3train.data.dataset import MediaItem
+from k3train.posttrain.engines.image_features import image_features
+
 GENERATE_PATH = "/inference/v1/generate"
 ABORT_PATH = "/inference/v1/abort_requests"
 _ENGINE_ID_PREFIX = "generate-tokens-"  # The server puts it before a request's id, and an abort needs the result.
@@ -32,7 +35,7 @@ class GenerateRequest:
     top_p: float = 1.0
     model: str | None = None  # The name of an adapter. None is the server's base model.
     experts_from: int | None = None  # The first position for which the reply is to have the chosen experts.
-    images: Sequence[str] = ()  # As ``data:`` URLs. The server expands one placeholder in `tokens` for each.
+    images: Sequence[tuple[int, MediaItem]] = ()  # Each with the index in `tokens` of its first placeholder.
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def body(self) -> dict[str, Any]:
@@ -53,7 +56,7 @@ class GenerateRequest:
         if self.model:
             body["model"] = self.model
         if self.images:
-            body["content_parts"] = [{"type": "image_url", "url": url} for url in self.images]
+            body["features"] = image_features(self.images)
         return body
 
 

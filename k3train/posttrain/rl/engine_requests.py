@@ -16,6 +16,7 @@ from k3train.data.sampler import salted
 from k3train.errors import InputError
 from k3train.posttrain.engines.client import EngineClient, EngineError
 from k3train.posttrain.engines.protocol import GenerateReply, GenerateRequest
+from k3train.posttrain.engines.routed_experts import checked_experts
 from k3train.posttrain.rl.episodes import EpisodeRunner
 from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
 
@@ -124,6 +125,9 @@ class EngineRequests:
             seed=salted(seed, len(rollout.tokens)) % 2**63,
             stop_ids=self._episodes.stop_ids(rollout),
             model=policy.model,
+            # Earlier tokens keep the experts with which they were sampled, although newer weights read them again.
+            experts_from=rollout.positions_with_experts if self._config.rl.engine.replay_experts else None,
+            images=rollout.images,
         )
 
     def _collect(self) -> None:
@@ -148,6 +152,8 @@ class EngineRequests:
                 break
             self._episodes.add_token(rollout, token, log_prob, policy.step)
             self.generated += 1
+        if reply.tokens and pending.request.experts_from is not None:
+            rollout.append_experts(checked_experts(pending.url, pending.request, reply, self._config.model))
 
     def _note_failure(self, rollout: Rollout, url: str, error: EngineError) -> None:
         """Frees the rollout for another replica, or fails it if none would do better."""

@@ -20,12 +20,12 @@ _POLL_SECONDS = 0.1
 def begin_episode(rollout: Rollout, problem: ResetResult, transcript: Transcript, config: Config) -> None:
     """Gives a rollout its prompt and its limits. Raises `EnvironmentFault` for a problem that the run cannot pose."""
     rollout.id = problem.id
-    rollout.prompt = problem.prompt
     rollout.reference_length = problem.reference_length
-    ids = transcript.encode_prompt(problem, rollout.prompt_ref.effort)
+    rollout.prompt, ids, rollout.images = transcript.encode_prompt(problem, rollout.prompt_ref.effort, config)
     room = config.data.seq_len
     if not 0 < len(ids) < room:
-        raise EnvironmentFault(f"the prompt has {len(ids)} tokens, and needs from 1 to below data.seq_len={room}")
+        fix = ". A lower rl.engine.max_patches shrinks its images" if rollout.images else ""
+        raise EnvironmentFault(f"the prompt has {len(ids)} tokens, and needs from 1 to below data.seq_len={room}{fix}")
     _store_state(rollout, problem.state, config)
     # An effort budget limits only the thinking tokens if the model thinks and has no tools, and else all it generates.
     rollout.counts_thinking = rollout.prompt_ref.effort is not None and not problem.tools
@@ -158,15 +158,14 @@ class EpisodeRunner:
             self._calls.pop(rollout, None)
             self._turns.pop(rollout, None)
 
-    def _apply_result(self, rollout: Rollout, result: ResetResult | StepResult | float) -> None:
+    def _apply_result(self, rollout: Rollout, result: ResetResult | StepResult) -> None:
         if isinstance(result, ResetResult):
             begin_episode(rollout, result, self._transcript, self._config)
             return
-        # The episode is over: the result is the verifier's score, or a step after which the environment says nothing.
-        if not isinstance(result, StepResult) or not result.messages:
+        if not result.messages:  # The episode is over.
             rollout.phase = RolloutPhase.DONE
-            rollout.score = result.score if isinstance(result, StepResult) else result
-            rollout.parts = getattr(result, "parts", {})
+            rollout.score = result.score
+            rollout.parts = result.parts
             return
         _store_state(rollout, result.state, self._config)
         chat = not isinstance(rollout.prompt, str)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import zlib
 from array import array
 from collections.abc import Sequence
@@ -13,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from k3train.data.dataset import MediaItem
 from k3train.posttrain.environments.protocol import Message
 from k3train.posttrain.rl.prompt_sampler import PromptRef
 
 _ARRAYS = {"tokens": "i", "log_probs": "f", "steps": "i"}  # The per-token fields, with their type codes.
-_EXPERT_TYPE = "<u2"
+_NOT_SERIALIZED = "experts", "images"  # At kilobytes for each token, they would not fit a row in a checkpoint.
 
 
 class RolloutPhase(StrEnum):
@@ -64,6 +64,7 @@ class Rollout:
     fault: str | None = None  # Why it failed.
     # The experts that an engine chose, [positions, layers, experts for each token], at the first positions of `tokens`.
     experts: np.ndarray | None = None
+    images: Sequence[tuple[int, MediaItem]] = ()  # The prompt's, each with the index of its first placeholder token.
 
     @property
     def is_open(self) -> bool:
@@ -81,10 +82,14 @@ class Rollout:
         steps = np.array(self.steps)
         return int(steps[steps > 0][0]) if self.generated else None
 
+    @property
+    def positions_with_experts(self) -> int:
+        return 0 if self.experts is None else len(self.experts)
+
     def append_experts(self, experts: np.ndarray) -> None:
         """Appends the experts of the next positions. The last token has not been read yet, and so has none."""
         joined = experts if self.experts is None else np.concatenate([self.experts, experts])
-        self.experts = joined[: len(self.tokens) - 1].astype(_EXPERT_TYPE, copy=False)
+        self.experts = joined[: len(self.tokens) - 1].astype(np.uint16, copy=False)
 
     def append_context(self, ids: Sequence[int]) -> None:
         """Appends tokens of the prompt or the environment, which are never trained on, and begins the model's turn."""
@@ -105,14 +110,12 @@ class Rollout:
     def to_bytes(self) -> bytes:
         """Serializes the rollout as a zlib stream of one line of JSON and then the three arrays, little-endian.
 
-        If it has experts, the line has their shape, and their values come before the arrays.
+        Its experts and images are left out.
         """
         record: dict[str, Any] = {"draw": self.prompt_ref}
-        record |= {name: value for name, value in vars(self).items() if name not in ("prompt_ref", "experts", *_ARRAYS)}
+        apart = "prompt_ref", *_ARRAYS, *_NOT_SERIALIZED
+        record |= {name: value for name, value in vars(self).items() if name not in apart}
         arrays = [getattr(self, name) for name in _ARRAYS]
-        if self.experts is not None:
-            record["experts"] = self.experts.shape
-            arrays.insert(0, self.experts.astype(_EXPERT_TYPE, copy=False).tobytes())
         return zlib.compress(b"".join([json.dumps(record).encode(), b"\n", *arrays]), 1)
 
     @classmethod
@@ -120,9 +123,6 @@ class Rollout:
         """Reverses `to_bytes`. Padding after the end of the stream is ignored."""
         line, _, values = zlib.decompressobj().decompress(data).partition(b"\n")
         record = json.loads(line)
-        if shape := record.get("experts"):
-            record["experts"] = np.frombuffer(values, _EXPERT_TYPE, math.prod(shape)).reshape(shape).copy()
-            values = values[record["experts"].nbytes :]
         array_bytes = len(values) // len(_ARRAYS)
         for index, (name, kind) in enumerate(_ARRAYS.items()):
             record[name] = array(kind, values[index * array_bytes : (index + 1) * array_bytes])

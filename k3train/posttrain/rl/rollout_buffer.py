@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import heapq
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -145,9 +144,8 @@ class RolloutBuffer:
         table = self.table.data.zero_().numpy()
         for row, rollout in zip(table, self.rollouts, strict=False):
             data = rollout.to_bytes()
-            if len(data) > len(row) and rollout.experts is not None:  # The engine's next reply has them again.
-                data = replace(rollout, experts=None).to_bytes()
-            if len(data) > len(row):  # Only messages that hardly compress do that. The rollout restarts on a resume.
+            # A row has no room for images, nor for messages that hardly compress. Such a rollout restarts on a resume.
+            if rollout.images or len(data) > len(row):
                 data = Rollout(rollout.prompt_ref, rollout.answer).to_bytes()
             row[: len(data)] = np.frombuffer(data, np.uint8)
         state = {

@@ -24,10 +24,11 @@ from k3train.orchestrator.pretrained_source import inherited_order
 from k3train.orchestrator.train_module import TrainModule
 from k3train.parallel.comm_timer import waits
 from k3train.parallel.mesh import Mesh
+from k3train.posttrain.rl.dump import RolloutDump
 from k3train.posttrain.rl.episodes import EpisodeRunner
-from k3train.posttrain.rl.finished_groups import FinishedGroups
+from k3train.posttrain.rl.finished_groups import FinishedGroups, first_of_any_rank
 from k3train.posttrain.rl.holders import open_environments
-from k3train.posttrain.rl.metrics import first_fault, first_of_any_rank, samples, step_metrics
+from k3train.posttrain.rl.metrics import first_fault, samples, step_metrics
 from k3train.posttrain.rl.objective import PolicyObjective
 from k3train.posttrain.rl.open_sampler import open_sampler
 from k3train.posttrain.rl.packing import hash_terms, pack
@@ -83,6 +84,7 @@ class RLTrainModule(TrainModule):
         self._position_counts = Counter[str]()  # The judge's counts since the last test for a position bias.
         self._has_chatted = False  # Whether any prompt has been in the chat format.
         self._sample_writes: list[Future[None]] = []
+        self._dump = RolloutDump(config, mesh, reporter)
         self._open_sampler = ExitStack()
         self._begun_ahead: list[Rollout] | None = None  # The next round's rollouts, if they ran beside the last update.
 
@@ -118,6 +120,7 @@ class RLTrainModule(TrainModule):
 
     def close(self) -> None:
         wait(self._sample_writes, _LAST_WRITE_SECONDS)
+        self._dump.close()
         self._open_sampler.close()
         if self._pool:
             self._pool.close()
@@ -147,8 +150,9 @@ class RLTrainModule(TrainModule):
         return super().validation_is_due() or (self.step == 1 and self.config.train.eval_sequences > 0)
 
     def validation(self, on_batch: Callable[[], None]) -> dict[str, float]:
+        dump = functools.partial(self._dump.add_validation, self.step)
         return validation_metrics(
-            self.config, self.mesh, self._sampler, self._prompt_sampler, self.on_validation_progress
+            self.config, self.mesh, self._sampler, self._prompt_sampler, self.on_validation_progress, dump
         )
 
     def _heartbeat(self) -> None:
@@ -215,6 +219,7 @@ class RLTrainModule(TrainModule):
         while rewarded < self.config.rl.max_rounds:
             finished, rewards, reason = self._sample_round(step, counts)
             rounds.append((finished, rewards))
+            counts.update(self._dump.add_round(step, len(rounds), finished, rewards))
             if has_learning_signal(rewards, self.config):
                 return rounds, dict(counts)
             if rewards.known.any():

@@ -5,21 +5,36 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import orjson
+from cachetools import LRUCache
 
 from k3train.config import Config
 from k3train.data.chat.parser import ReplyParser
 from k3train.data.chat.system_prompts import DEFAULT_WORDING
 from k3train.data.chat.template import Conversation
+from k3train.data.dataset import MediaItem
 from k3train.data.manifest import ChatStyle, TokenizerInfo
-from k3train.data.prepare.encode import DatasetKind, Encoder
+from k3train.data.prepare.encode import DatasetKind, Encoded, Encoder
 from k3train.data.prepare.parsing.conversations import read_conversation
-from k3train.data.prepare.records import BrokenRecord, ParseOptions, check_encoding
+from k3train.data.prepare.parsing.tracking import TrackedObject
+from k3train.data.prepare.records import BrokenRecord, Media, ParseOptions, check_encoding
 from k3train.data.tokenizer import END_OF_MESSAGE, Tokenizer, load_tokenizer
 from k3train.errors import InputError
 from k3train.orchestrator.pretrained_source import read_held_pretrained
 from k3train.posttrain.environments.protocol import EnvironmentFault, Message, ResetResult, all_calls
 from k3train.storage import StoragePath, locate
+
+_KEPT_PROMPTS = 16  # Of those with images. The answers to a prompt begin together, and share its patches.
+
+
+class EncodedPrompt(NamedTuple):
+    """A problem's prompt, up to where the model's first turn begins."""
+
+    text: str | list[Message]  # For the judge and for people. It has "<image>" in place of each image.
+    ids: list[int]
+    images: Sequence[tuple[int, MediaItem]] = ()  # Each with the index of its first placeholder token.
 
 
 class TurnParser:
@@ -44,8 +59,8 @@ class Transcript:
     def __init__(self, tokenizer: Tokenizer, style: ChatStyle | None) -> None:
         self.tokenizer = tokenizer
         self.style = style
-        # Options for the message parser. Images are parsed (True) only so that `_conversation` can refuse them.
         self._fields = ParseOptions("text", True, locate("."))
+        self._with_images = LRUCache[bytes, EncodedPrompt](_KEPT_PROMPTS)
         self._plain_stops = {tokenizer.info.eos_id}
         self._chat_stops = self._plain_stops | {tokenizer.special.get(END_OF_MESSAGE, tokenizer.info.eos_id)}
 
@@ -97,13 +112,25 @@ class Transcript:
     def ends_turn(self, token: int, *, chat: bool) -> bool:
         return token in self.stop_ids(chat=chat)
 
-    def encode_prompt(self, problem: ResetResult, effort: str | None) -> list[int]:
-        """Returns the tokens of a problem's prompt, up to where the model's first turn begins."""
-        if not isinstance(problem.prompt, str):
-            return self._encode_chat(self._conversation(problem.prompt, problem.tools), effort)
-        if effort or problem.tools:
-            raise EnvironmentFault("a prompt of plain text has no effort and no tools: those need messages")
-        return self._encode_plain(problem.prompt)
+    def encode_prompt(self, problem: ResetResult, effort: str | None, config: Config) -> EncodedPrompt:
+        """Encodes a problem's prompt. One with images is refused unless the run of `config` can read them."""
+        if isinstance(problem.prompt, str):
+            if effort or problem.tools:
+                raise EnvironmentFault("a prompt of plain text has no effort and no tools: those need messages")
+            return EncodedPrompt(problem.prompt, self._encode_plain(problem.prompt))
+        conversation = self._conversation(problem.prompt, problem.tools)
+        if not any(isinstance(part, Media) for message in conversation.messages for part in message.content):
+            return EncodedPrompt(problem.prompt, self._encode_chat(conversation, effort).tokens.tolist())
+        if not config.rl.engine.enabled:
+            raise EnvironmentFault("the prompt has an image, and only rl.engine can sample from one")
+        if config.model.vision is None:
+            raise EnvironmentFault("the prompt has an image, and the model has no vision tower (model.vision)")
+        key = orjson.dumps([problem.prompt, problem.tools, effort])
+        if key not in self._with_images:
+            encoded = self._encode_chat(conversation, effort, max_patches=config.rl.engine.max_patches)
+            images = [(position, item) for position, item in encoded.items if isinstance(item, MediaItem)]
+            self._with_images[key] = EncodedPrompt(_as_text(problem.prompt), encoded.tokens.tolist(), images)
+        return self._with_images[key]
 
     def decode_plain_reply(self, tokens: Sequence[int]) -> Message:
         """Returns the model's continuation of a plain-text prompt as a message, without its stop token."""
@@ -120,7 +147,7 @@ class Transcript:
         calls = [call | {"function": {"name": call["function"]["name"] or "?"}} for call in all_calls(reply)]
         conversation = self._conversation([{"role": "assistant", "content": ".", "tool_calls": calls}, *messages], [])
         del conversation.messages[0]
-        return self._encode_chat(conversation, effort, options=False)
+        return self._encode_chat(conversation, effort, options=False).tokens.tolist()
 
     def _encode_plain(self, text: str) -> list[int]:
         try:
@@ -131,14 +158,13 @@ class Transcript:
 
     def _conversation(self, messages: list[Message], tools: list[Message]) -> Conversation:
         try:
-            conversation = read_conversation(messages, {"tools": tools}, self._fields)
+            return read_conversation(messages, {"tools": tools}, self._fields)
         except BrokenRecord as error:
             raise EnvironmentFault(str(error)) from None
-        if any(not isinstance(part, str) for message in conversation.messages for part in message.content):
-            raise EnvironmentFault("a message has an image, and rollouts take text only")
-        return conversation
 
-    def _encode_chat(self, conversation: Conversation, effort: str | None, *, options: bool = True) -> list[int]:
+    def _encode_chat(
+        self, conversation: Conversation, effort: str | None, *, options: bool = True, max_patches: int = 0
+    ) -> Encoded:
         """Encodes a conversation as a prompt.
 
         With `options`, it includes the message that declares the thinking effort. Later turns do not repeat that.
@@ -146,9 +172,21 @@ class Transcript:
         conversation.thinking = effort is not None
         conversation.effort = effort or "max"
         conversation.declares_options = options
-        # The 0 is the limit on image patches, which text does not need.
-        encoder = Encoder(self.tokenizer, 0, DatasetKind.CHAT, self.style.wording if self.style else DEFAULT_WORDING)
+        wording = self.style.wording if self.style else DEFAULT_WORDING
         try:
-            return encoder.prompt(conversation).tokens.tolist()
+            return Encoder(self.tokenizer, max_patches, DatasetKind.CHAT, wording).prompt(conversation)
+        except BrokenRecord as error:  # An image cannot be read.
+            raise EnvironmentFault(str(error).replace("; see --no-images", "")) from None
         except UnicodeError as error:
             raise EnvironmentFault(f"a message is not valid text: {error}") from None
+
+
+def _as_text(prompt: list[Message]) -> list[Message]:
+    """Returns the messages with "<image>" in place of each image."""
+    from k3train.posttrain.environments.problem_file import prompt_messages  # It is slow to import.
+
+    messages = prompt_messages(prompt, TrackedObject({}), "prompt", locate("."))
+    for message in messages:
+        if isinstance(message["content"], list):
+            message["content"] = "".join(part.get("text", "<image>") for part in message["content"])
+    return messages
