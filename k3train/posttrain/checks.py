@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 from k3train.config import Config, ModelConfig
@@ -12,6 +13,7 @@ from k3train.config.loader import from_dict
 from k3train.config.lora import LoraConfig
 from k3train.config.memory import MemoryConfig
 from k3train.config.parallel_checks import check_layout
+from k3train.config.posttrain import Effort
 from k3train.data.manifest import TokenizerInfo
 from k3train.data.tokenizer import load_tokenizer
 from k3train.errors import InputError, some
@@ -53,20 +55,27 @@ def check_tasks(config: Config, state: dict[str, Any] | None, notes: Notes | Non
         )
     if config.rl.engine.enabled:
         from k3train.posttrain.engines.check import check_engines
+        from k3train.posttrain.engines.routed_experts import check_reports_experts
 
         check_engines(config, notes)
+        if notes and config.rl.engine.replay_experts:
+            check_reports_experts(config)
     _check_teachers(config, tokenizer)
     references = ReferenceLengths(config)
     for index, summary in enumerate(inspect_tasks(config.rl.tasks, config.rl.call_timeout_seconds)):
-        _check_first_problem(config, index, summary.first, transcript, references)
+        first = _begin(config, index, summary.first, "its first problem", transcript)
+        _check_reference_lengths(config, index, first, references)
+        if summary.with_image:
+            number, problem = summary.with_image
+            _begin(config, index, problem, f"problem {number + 1} of {summary.size}", transcript)
         if notes:
-            _add_notes(config, index, summary, transcript, notes)
+            _add_notes(config, index, summary, transcript.tokenizer.decode(first.tokens), notes)
     if any(task.judge_weight for task in config.rl.tasks):
         _check_judge(config, state, notes)
     return tokenizer
 
 
-def _add_notes(config: Config, index: int, summary: TaskSummary, transcript: Transcript, notes: Notes) -> None:
+def _add_notes(config: Config, index: int, summary: TaskSummary, first_prompt: str, notes: Notes) -> None:
     """Adds a warning about the fields of a task's file that have no effect, and a preview of its first prompt."""
     task = config.rl.tasks[index]
     if summary.unread_fields:
@@ -76,9 +85,7 @@ def _add_notes(config: Config, index: int, summary: TaskSummary, transcript: Tra
         )
     if task.environment != "answers" or str(task.path).startswith(BUILTIN_PREFIX):
         return
-    rollout = Rollout(PromptRef(0, index, 0, next(iter(task.effort), None)), 0)
-    begin_episode(rollout, summary.first, transcript, config)
-    prompt = textwrap.indent(abridged(transcript.tokenizer.decode(rollout.tokens), _SHOWN_CHARACTERS), "    ")
+    prompt = textwrap.indent(abridged(first_prompt, _SHOWN_CHARACTERS), "    ")
     answers = " or ".join(abridged(answer) for answer in summary.first.state["answers"])
     accepted = f"\n  It accepts: {answers}" if answers else ""
     notes.previews.append(f"rl.tasks.{index}, the first of {summary.size:,} problems:\n{prompt}{accepted}")
@@ -115,27 +122,31 @@ def _check_groups(config: Config) -> None:
             )
 
 
-def _check_first_problem(
-    config: Config, index: int, first: ResetResult, transcript: Transcript, references: ReferenceLengths
-) -> None:
-    """Checks that a task's first problem can be posed at each of the task's thinking efforts.
-
-    If an effort budget or the judge's length limit applies, the problem must also have a reference length, since both
-    are multiples of it.
-    """
+def _check_reference_lengths(config: Config, index: int, rollout: Rollout, references: ReferenceLengths) -> None:
+    """Checks that a rollout has a reference length if its effort budget or the judge's limit is a multiple of one."""
     task = config.rl.tasks[index]
-    for effort in task.effort or [None]:
-        rollout = Rollout(PromptRef(0, index, 0, effort), 0)
-        try:
-            begin_episode(rollout, first, transcript, config)
-        except (EnvironmentFault, InputError) as fault:
-            raise InputError(f"rl.tasks.{index}, in its first problem: {fault}") from None
     if task.weight and config.rl.budget_of(task) and references.of(rollout) is None:
         raise _missing_lengths_error(
             config, index, "effort_budget", "thinking" if rollout.counts_thinking else "generated"
         )
     if task.weight and task.judge_weight and config.judge.length_limit and references.of_generated(rollout) is None:
         raise _missing_lengths_error(config, index, "judge.length_limit", "generated")
+
+
+def _begin(config: Config, index: int, problem: ResetResult, name: str, transcript: Transcript) -> Rollout:
+    """Poses a problem of a task at each of the task's thinking efforts, and returns the first effort's rollout."""
+    task = config.rl.tasks[index]
+    efforts: Sequence[Effort | None] = task.effort or [None]
+    for effort in reversed(efforts):
+        rollout = Rollout(PromptRef(0, index, 0, effort), 0)
+        try:
+            begin_episode(rollout, problem, transcript, config)
+        except (EnvironmentFault, InputError) as fault:
+            raise InputError(f"rl.tasks.{index}, in {name}: {fault}") from None
+        teacher = config.distill.teacher_of(task.domain, effort) if rollout.images and task.weight else None
+        if teacher is not None and not read_held_pretrained(config, config.distill.teachers[teacher].path).model.vision:
+            raise InputError(f"rl.tasks.{index} has images, and distill.teachers.{teacher} has no vision tower")
+    return rollout
 
 
 def _missing_lengths_error(config: Config, index: int, rule: str, counted: str) -> InputError:
@@ -151,7 +162,8 @@ def _missing_lengths_error(config: Config, index: int, rule: str, counted: str) 
 
 def teacher_config(config: Config, model: ModelConfig) -> Config:
     """Returns the config for a forward pass of the teacher `model`, in the run's layout."""
-    model = model.model_copy(update={"num_nextn_predict_layers": 0, "vision": None, "pretrained": None})
+    vision = model.vision if config.model.vision and config.rl.engine.enabled else None  # Only then are there images.
+    model = model.model_copy(update={"num_nextn_predict_layers": 0, "vision": vision, "pretrained": None})
     parallel = config.parallel
     if model.num_hidden_layers != config.model.num_hidden_layers:  # The student's division into stages may not fit.
         parallel = parallel.model_copy(update={"stage_layers": (), "virtual_stages": 1, "schedule": "1f1b"})

@@ -63,3 +63,4 @@ class Answers(AnswerEnvironment):
         cache = ProblemCache(open_file, _store)
         super().__init__(cache, CHECKS[check])
         self.unread_fields = cache.unread_fields
+        self.first_with_image = cache.first_with_image

@@ -19,6 +19,7 @@ from k3train.posttrain.environments.protocol import (
     ActCall,
     Call,
     EnvironmentFault,
+    FirstImageCall,
     Message,
     ResetResult,
     StartCall,
@@ -39,7 +40,7 @@ def id_of(prompt: str | list[Message]) -> str:
     return xxhash.xxh3_64_hexdigest(orjson.dumps(prompt, option=orjson.OPT_SORT_KEYS))
 
 
-def run_call(environment: Environment, call: Call) -> ResetResult | StepResult | list[str]:
+def run_call(environment: Environment, call: Call) -> ResetResult | StepResult | list[str] | int | None:
     """Runs a call from the rank on the environment of its task."""
     match call:
         case StartCall():
@@ -48,6 +49,8 @@ def run_call(environment: Environment, call: Call) -> ResetResult | StepResult |
             return act(environment, call.state, call.reply, call.last, call.verify)
         case VerifyCall():
             return verify(environment, call.state)
+        case FirstImageCall():
+            return getattr(environment, "first_with_image", None)
         case UnreadFieldsCall():
             return [str(name) for name in getattr(environment, "unread_fields", ())]
 
@@ -132,11 +135,12 @@ def _check_prompt(prompt: Any) -> None:
     if isinstance(prompt, list) and not all(_is_text_message(message, "system", "user") for message in prompt):
         from k3train.data.prepare.parsing.tracking import TrackedObject
         from k3train.data.prepare.records import BrokenRecord
-        from k3train.posttrain.environments.problem_file import text_messages
+        from k3train.posttrain.environments.problem_file import prompt_messages
+        from k3train.storage import locate
 
         try:
             # This only validates the messages. The empty object stands for a record with no other fields.
-            text_messages(prompt, TrackedObject({}), "prompt")
+            prompt_messages(prompt, TrackedObject({}), "prompt", locate("."))
         except BrokenRecord as error:
             raise EnvironmentFault(f"the prompt: {error}") from None
 

@@ -30,6 +30,7 @@ from k3train.posttrain.environments.protocol import (
     Call,
     CallBatch,
     EnvironmentFault,
+    FirstImageCall,
     Message,
     ReplyKind,
     ResetResult,
@@ -130,6 +131,9 @@ class EnvironmentPool:
 
     def unread_fields(self, task: int) -> Future[list[str]]:
         return self._submit(UnreadFieldsCall(task), list)
+
+    def first_with_image(self, task: int) -> Future[int | None]:
+        return self._submit(FirstImageCall(task), lambda index: index)
 
     def close(self) -> None:
         """Kills the workers, and fails every call that has no result yet."""
@@ -329,6 +333,7 @@ class TaskSummary(NamedTuple):
     size: int  # The number of problems.
     first: ResetResult  # Problem 0.
     unread_fields: list[str]
+    with_image: tuple[int, ResetResult] | None  # The first problem of its file that has an image, with its index.
 
 
 def inspect_tasks(tasks: Sequence[RLTask], timeout_seconds: float) -> list[TaskSummary]:
@@ -344,7 +349,9 @@ def inspect_tasks(tasks: Sequence[RLTask], timeout_seconds: float) -> list[TaskS
                         "start(0) gave another prompt or state the second time, so no resume could be exact. "
                         "Draw from random.Random(index)."
                     )
-                summaries.append(TaskSummary(size, first, pool.unread_fields(index).result()))
+                problem = pool.first_with_image(index).result()
+                with_image = None if problem is None else (problem, pool.start(index, problem).result())
+                summaries.append(TaskSummary(size, first, pool.unread_fields(index).result(), with_image))
             except EnvironmentFault as fault:
                 raise InputError(f"rl.tasks.{index}: {tasks[index].environment} cannot start: {fault}") from None
         return summaries

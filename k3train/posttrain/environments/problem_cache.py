@@ -1,7 +1,7 @@
 """Keeps a task's parsed problems in an unnamed temporary file that a rank's workers share.
 
 So no worker holds the problems in memory, and a new worker does not read the source again. The file has a header, the
-rows as JSON, their offsets, and the unread fields as JSON. The header is written last, so a file whose writer died
+rows as JSON, their offsets, and its findings as JSON. The header is written last, so a file whose writer died
 still counts as empty.
 """
 
@@ -20,7 +20,7 @@ import orjson
 from k3train.errors import InputError
 from k3train.posttrain.environments.protocol import Message
 
-_HEADER = struct.Struct("=QQQ")  # The number of rows, where their offsets begin, and the size of the unread fields.
+_HEADER = struct.Struct("=QQQ")  # The number of rows, where their offsets begin, and the size of the findings.
 _ROW_BOUNDS = struct.Struct("=QQ")  # Two neighbouring offsets.
 _OFFSET_BYTES = 8
 
@@ -32,6 +32,11 @@ class ProblemRow(NamedTuple):
     answers: list[str]
     name: str | None = None  # The id that its file gives it.
     reference_length: float | None = None
+
+    @property
+    def has_image(self) -> bool:
+        """Whether the prompt has an image. Only then is the content of a message a list of parts."""
+        return not isinstance(self.prompt, str) and any(isinstance(each["content"], list) for each in self.prompt)
 
 
 class ProblemSource(Protocol):
@@ -74,9 +79,10 @@ class ProblemCache:
         finally:
             if shared is not None:
                 fcntl.lockf(shared, fcntl.LOCK_UN)
-        self._count, self._offsets_start, fields_size = _HEADER.unpack(self._read(0, _HEADER.size))
-        fields_start = self._offsets_start + _OFFSET_BYTES * (self._count + 1)
-        self.unread_fields: list[str] = orjson.loads(self._read(fields_start, fields_size))
+        self._count, self._offsets_start, findings_size = _HEADER.unpack(self._read(0, _HEADER.size))
+        findings = orjson.loads(self._read(self._offsets_start + _OFFSET_BYTES * (self._count + 1), findings_size))
+        self.unread_fields: list[str] = findings["unread_fields"]
+        self.first_with_image: int | None = findings["first_with_image"]  # The index of a row.
 
     def __len__(self) -> int:
         return self._count
@@ -92,9 +98,13 @@ class ProblemCache:
     def _fill(self, source: ProblemSource) -> None:
         offsets = array("Q", [_HEADER.size])
         os.lseek(self._file.fileno(), _HEADER.size, os.SEEK_SET)  # The processes share one file position.
-        for row in source.rows():
+        first_with_image = None
+        for index, row in enumerate(source.rows()):
+            if first_with_image is None and row.has_image:
+                first_with_image = index
             offsets.append(offsets[-1] + self._file.write(orjson.dumps(tuple(row))))
         self._file.write(offsets)
-        fields_size = self._file.write(orjson.dumps(sorted(source.unread)))
+        findings = {"unread_fields": sorted(source.unread), "first_with_image": first_with_image}
+        findings_size = self._file.write(orjson.dumps(findings))
         self._file.flush()
-        os.pwrite(self._file.fileno(), _HEADER.pack(len(offsets) - 1, offsets[-1], fields_size), 0)
+        os.pwrite(self._file.fileno(), _HEADER.pack(len(offsets) - 1, offsets[-1], findings_size), 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import math
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from k3train.data.prepare.files.readers import read_records
 from k3train.data.prepare.files.reading import FileReading
 from k3train.data.prepare.parsing import dialects
 from k3train.data.prepare.parsing.conversations import conversation_of
+from k3train.data.prepare.parsing.media import EMBEDDED, media_path
 from k3train.data.prepare.parsing.messages import lists_messages, messages_in, read_messages
 from k3train.data.prepare.parsing.questions import Question, build_question
 from k3train.data.prepare.parsing.tracking import TrackedObject, as_text
@@ -36,8 +38,6 @@ _ANSWER_FIELDS = (
 )
 # The answer fields that hold the index of a choice, counted from 0.
 _INDEX_FIELDS = ("answer_idx", "answer_index")
-# Options for the message parser. Images are parsed (True) only so that `text_messages` can refuse them.
-_FIELDS = ParseOptions("text", True, locate("/"))
 _SHOWN_FAULTS = 20  # Bad records that an error lists. It lists only 3 while no record has been good.
 _MOST_UNREAD = 200  # Names of unused fields are collected until there are this many.
 # Fields that often hold a whole worked solution, which no response would equal. "" stands for a last assistant message.
@@ -45,20 +45,57 @@ _SOLUTION_FIELDS = ("solution", "output", "completion", "response", "")
 # The longest unmarked answer that is accepted from such a field, and from any other.
 _MAX_SOLUTION_CHARACTERS = 200
 _MAX_ANSWER_CHARACTERS = 2000
-_ONLY_TEXT = "it has an image, and rollouts take only text"
+_MEDIA_FIELDS = (*dialects.IMAGE_FIELDS, *dialects.VIDEO_FIELDS)
 
 
-def text_messages(listed: Any, record: TrackedObject, name: str) -> list[Message]:
-    """Converts the messages in a record's field `name` to OpenAI's format. Images and video are refused."""
-    messages = conversation_of(read_messages(listed, record, name, _FIELDS), TrackedObject({}), _FIELDS).messages
-    if any(isinstance(part, Media) for message in messages for part in message.content):
-        raise BrokenRecord(_ONLY_TEXT)
-    return [_in_openai_form(message) for message in messages]
+def prompt_messages(listed: Any, record: TrackedObject, name: str, folder: StoragePath) -> list[Message]:
+    """Converts the messages in a record's field `name` to OpenAI's format, with the record's images in their places.
+
+    A message's content is text, or with images a list of parts. Their relative paths start at `folder`.
+    """
+    fields = ParseOptions("text", True, folder)
+    media = TrackedObject({key: record.get(key) for key in _MEDIA_FIELDS if record.first_filled(key)})
+    messages = conversation_of(read_messages(listed, record, name, fields), media, fields).messages
+    return [_in_openai_form(message, folder) for message in messages]
 
 
-def _in_openai_form(message: template.Message) -> Message:
-    text = "".join(str(part.content if isinstance(part, Untrained) else part) for part in message.content)
-    plain: Message = {"role": message.role, "content": text}
+def _image_part(media: Media, folder: StoragePath) -> dict[str, Any]:
+    """Returns an image as a part of a message, with its whole path or its bytes. It opens no file."""
+    if media.is_video:
+        raise BrokenRecord("it has a video, and rollouts take only text and images")
+    (frame,) = media.frames
+    if frame.name == EMBEDDED:
+        url = f"data:application/octet-stream;base64,{base64.b64encode(frame.read()).decode()}"
+    else:
+        url = str(media_path(frame.name, folder))
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def _content(message: template.Message, folder: StoragePath) -> str | list[dict[str, Any]]:
+    pieces = [part.content if isinstance(part, Untrained) else part for part in message.content]
+    if not any(isinstance(piece, Media) for piece in pieces):
+        return "".join(map(str, pieces))
+    if message.role == "assistant":
+        raise BrokenRecord("an assistant's message has an image")
+    return [
+        _image_part(piece, folder) if isinstance(piece, Media) else {"type": "text", "text": str(piece)}
+        for piece in pieces
+        if isinstance(piece, Media) or len(piece)
+    ]
+
+
+def _last_text(message: Message) -> tuple[dict[str, Any], str]:
+    """Returns the object and the key that hold a message's last text. A message of images alone gets an empty one."""
+    parts = message["content"]
+    if isinstance(parts, str):
+        return message, "content"
+    if not any(part["type"] == "text" for part in parts):
+        parts.append({"type": "text", "text": ""})
+    return next(part for part in reversed(parts) if part["type"] == "text"), "text"
+
+
+def _in_openai_form(message: template.Message, folder: StoragePath) -> Message:
+    plain: Message = {"role": message.role, "content": _content(message, folder)}
     if message.role == "tool":
         plain["tool_call_id"] = f"call_{message.index}"
     if message.name:
@@ -154,6 +191,11 @@ class ProblemFile:
             reading = FileReading(file, self._prompt_fields, fix="Correct it, or remove it.")
             yield from ((file.location, record) for record in read_records(reading))
 
+    @cached_property
+    def _folder(self) -> StoragePath:
+        """Where the relative paths of images start."""
+        return locate(self.path).parent
+
     @property
     def _prompt_fields(self) -> tuple[str, ...]:
         return (self.prompt_field,) if self.prompt_field else _PROMPT_FIELDS
@@ -187,8 +229,9 @@ class ProblemFile:
         name = record.first_filled(*self._prompt_fields)
         if name is None:
             raise _missing_field_error(record, "prompt", self.prompt_field, _PROMPT_FIELDS)
-        if record.first_filled(*dialects.IMAGE_FIELDS, *dialects.VIDEO_FIELDS):
-            raise BrokenRecord(_ONLY_TEXT)
+        has_media = record.first_filled(*_MEDIA_FIELDS) is not None
+        if has_media and not self.chat:
+            raise BrokenRecord("it has an image or a video, and options.chat=false takes only text")
         given = as_text(record.get(name))
         reply = None
         if isinstance(given, str) and name not in dialects.MESSAGE_FIELDS and not messages_in(record, name):
@@ -197,25 +240,28 @@ class ProblemFile:
             if not self.chat:
                 question = self._question(given, record)
                 return _Prompt(question.text + self.suffix, question.choices)
-            messages = [{"role": "user", "content": given}]
+            messages: list[Message] = [{"role": "user", "content": given}]
+            if has_media:
+                messages = prompt_messages(messages, record, name, self._folder)
         elif not isinstance(given, str | list | dict):
             raise BrokenRecord(f"the field {name!r} must hold text or messages, not {excerpt(given)}")
         elif not self.chat:
             raise BrokenRecord(f"the field {name!r} holds messages, and options.chat=false needs text")
         else:
-            messages = text_messages(given, record, name)
+            messages = prompt_messages(given, record, name, self._folder)
             if messages[-1]["role"] == "assistant":
                 reply = messages.pop()["content"]
         user_messages = [message for message in messages if message["role"] == "user"]
         if not user_messages:
             raise BrokenRecord("there is no user message")
-        question = self._question(user_messages[-1]["content"], record)
-        user_messages[-1]["content"] = question.text + self.suffix
+        holder, key = _last_text(user_messages[-1])
+        question = self._question(holder[key], record)
+        holder[key] = question.text + self.suffix
         if messages[0]["role"] != "system":
             field = record.first_filled(*dialects.SYSTEM_FIELDS)
             if self.system or field:
                 system = {"role": "system", "content": self.system or record.get(field or "")}
-                messages[:0] = text_messages([system], TrackedObject({}), "system")
+                messages[:0] = prompt_messages([system], TrackedObject({}), "system", self._folder)
         return _Prompt(messages, question.choices, reply)
 
     def _question(self, text: str, record: TrackedObject) -> Question:

@@ -75,7 +75,13 @@ class UnreadFieldsCall(NamedTuple):
     task: int
 
 
-Call = StartCall | ActCall | VerifyCall | UnreadFieldsCall
+class FirstImageCall(NamedTuple):
+    """Asks for the first problem of the task's file that has an image. The result is its index, or None."""
+
+    task: int
+
+
+Call = StartCall | ActCall | VerifyCall | UnreadFieldsCall | FirstImageCall
 
 
 class CallBatch(NamedTuple):

@@ -15,6 +15,7 @@ from torch import Tensor
 from k3train.config import Config
 from k3train.model.backbone import ResidualBlocks
 from k3train.model.k3 import K3
+from k3train.model.moe import ExpertOverride
 from k3train.parallel.stage import MicroBatch
 from k3train.posttrain.rl.decoder import tempered
 from k3train.posttrain.rl.packing import PackedRollouts
@@ -46,6 +47,10 @@ class PolicyObjective:
         self._teacher_log_probs = teacher_log_probs
         # The largest difference in log-probability between sampling and training, under the same weights.
         self.largest_gap = torch.zeros((), device=device)
+
+    def expert_overrides(self, micro: MicroBatch) -> dict[int, ExpertOverride]:
+        replay = self._packed.replay
+        return replay.overrides(micro.rows.start) if replay else {}
 
     def __call__(self, model: K3, micro: MicroBatch, sources: ResidualBlocks) -> Tensor:
         settings = self._config.rl

@@ -7,18 +7,20 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from k3train.config import Config
-from k3train.data.batch import NO_TARGET, Batch
+from k3train.data.batch import NO_TARGET, Batch, MediaSpan
 from k3train.parallel.mesh import Mesh
 from k3train.posttrain.rl.exchange import replica_ranks, send
-from k3train.posttrain.rl.finished_groups import FinishedGroups, summed
+from k3train.posttrain.rl.expert_replay import ExpertReplay, PlacedExperts
+from k3train.posttrain.rl.finished_groups import FinishedGroups
+from k3train.posttrain.rl.holders import total
 from k3train.posttrain.rl.rewards import Rewards, has_learning_signal
 from k3train.posttrain.rl.rollout import Rollout
 
@@ -58,6 +60,7 @@ class PackedRollouts:
     staleness: np.ndarray  # The number of updates since it was sampled.
     advantages: np.ndarray
     weights: np.ndarray  # 1 / (its group's generated tokens · the number of groups), or 0 if it was not generated.
+    replay: ExpertReplay | None = None
 
 
 class _Destination(NamedTuple):
@@ -131,26 +134,66 @@ def pack(
         packed.staleness[span] = np.where(is_generated, step - steps, 0)
         packed.advantages[span] = advantages[prompt, answer]
         packed.weights[span] = is_generated / (group_tokens[prompt] * group_count) if learns else 0
-    padding = _padding_tokens(groups, known, mesh)
+    text_lengths = _text_lengths(groups, own, mesh)
+    padding, repeated = _padding(groups, text_lengths, mesh)
     for row, column in enumerate(filled):
         batch.ids[row, column:] = np.resize(padding, seq_len - column)
         batch.starts[row, column :: len(padding)] = True
-    return packed
+
+    # Images and experts take kilobytes for each token, so they travel one micro-batch at a time.
+    by_micro_batch: list[dict[Rollout, _Destination]] = [{} for _ in range(micro_batches)]
+    for rollout, place in own.items():
+        by_micro_batch[place.row // micro_batch][rollout] = place
+    if (text_lengths < groups.tokens - 1)[known].any():
+        for rollouts in by_micro_batch:
+            batch.media.extend(_send_images(rollouts, mesh))
+    if not config.rl.engine.replay_experts:
+        return packed
+    replay = ExpertReplay(config, mesh, micro_batches, micro_batch, int((groups.tokens - 1)[known].sum()))
+    for micro, rollouts in enumerate(by_micro_batch):
+        placed = [
+            PlacedExperts(rollout.experts, place.replica, place.row % micro_batch, place.column)
+            for rollout, place in rollouts.items()
+            if rollout.experts is not None
+        ]
+        replay.deliver(micro, placed)
+    replay.deliver_padding(repeated.experts if repeated else None, len(padding), filled)
+    return replace(packed, replay=replay)
 
 
-def _padding_tokens(groups: FinishedGroups, known: np.ndarray, mesh: Mesh) -> np.ndarray:
-    """Returns the document that is repeated to pad the rows: the beginning of the longest rollout.
+def _send_images(rollouts: dict[Rollout, _Destination], mesh: Mesh) -> list[MediaSpan]:
+    """Sends the rollouts' images to their replicas' first pipeline stage, and returns those for this rank."""
+    outgoing = [
+        (replica_ranks(mesh, replica)[0].tolist(), MediaSpan(item, row, column + position, 0, item.tokens))
+        for rollout, (replica, row, column) in rollouts.items()
+        for position, item in rollout.images
+    ]
+    return send(mesh, outgoing)
+
+
+def _text_lengths(groups: FinishedGroups, own: Iterable[Rollout], mesh: Mesh) -> np.ndarray:
+    """Returns [prompts, answers]: each trained rollout's positions before its first image, or all of them."""
+    lengths = np.zeros_like(groups.tokens)
+    for rollout in own:
+        lengths[groups.place(rollout)] = rollout.images[0][0] if rollout.images else len(rollout.tokens) - 1
+    return total(mesh, lengths)
+
+
+def _padding(groups: FinishedGroups, text_lengths: np.ndarray, mesh: Mesh) -> tuple[np.ndarray, Rollout | None]:
+    """Returns the document that is repeated to pad the rows, and the rollout that it begins, if this rank has that.
+
+    It is the rollout with the longest text before any image.
 
     The amount of padding depends on the parallel layout, so it must have no effect on the run. QK-Clip rescales weights
     by the max attention logit, and a prefix of a real rollout has no logit that the rollouts do not already have. Nor
     does any rank attend over a longer span in it than some rank does in a rollout.
     """
-    longest = np.unravel_index((groups.tokens * known).argmax(), known.shape)
-    padding = np.zeros(min(groups.tokens[longest] - 1, _MAX_PADDING_DOCUMENT), np.int64)
-    for rollout in groups.own:
-        if groups.place(rollout) == longest:
-            padding[:] = rollout.tokens[: len(padding)]
-    return summed(mesh, padding)
+    longest = np.unravel_index(text_lengths.argmax(), text_lengths.shape)
+    padding = np.zeros(min(text_lengths[longest], _MAX_PADDING_DOCUMENT), np.int64)
+    repeated = next((rollout for rollout in groups.own if groups.place(rollout) == longest), None)
+    if repeated:
+        padding[:] = repeated.tokens[: len(padding)]
+    return total(mesh, padding), repeated
 
 
 def hash_terms(groups: FinishedGroups, rewards: Rewards) -> list[int]:

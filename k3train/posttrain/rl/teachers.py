@@ -98,6 +98,8 @@ class Teachers:
         size = packed.micro_batch
         for teacher, rows in packed.parts.items():
             holder = self._holders[teacher]
+            if holder.model.config.model.vision is None and packed.batch.rows(rows.start, rows.stop).media:
+                raise InputError(f"a prompt has an image, and distill.teachers.{teacher} has no vision tower")
             collector = _LogProbCollector(self._config.rl.temperature)
             with holder.allocated():
                 self._set_deadline(f"reading teacher {teacher}")

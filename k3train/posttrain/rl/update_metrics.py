@@ -42,4 +42,5 @@ def update_metrics(
     metrics |= {"flops": megaflops * 1e6, "positions": tokens, "generated_tokens": int(generated)}
     metrics |= {"staleness": staleness / tokens, "max_staleness": int(stalest), "clipped": clipped / tokens}
     metrics |= {"entropy": -log_probs / tokens, "log_prob_gap": largest_gap}
+    metrics |= packed.replay.metrics() if packed.replay else {}
     return metrics | ({"teacher_gap": teacher_gap / tokens} if config.distill.teachers else {})

@@ -128,7 +128,7 @@ def test_a_file_in_s3(s3):
 
 def test_bad_lines_are_named_together_before_the_queue(tmp_path):
     good = {"prompt": "2+2?", "answer": 4}
-    picture = [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]
+    film = [{"role": "user", "content": [{"type": "video", "video": "a.mp4"}]}]
     bad = {
         '{"prompt": "cut': "not valid JSON",
         '{"text": "a", "answer": 1}': "no prompt; the record has text, answer. Name its field",
@@ -138,7 +138,7 @@ def test_bad_lines_are_named_together_before_the_queue(tmp_path):
         '{"prompt": "a", "answer": "one"}': 'the answer "one" is not a number',
         '{"prompt": "a", "answer": 1, "reference_length": 0}': "reference_length must be",
         '{"messages": [{"role": "usr", "content": "a"}], "answer": 1}': 'message 1: the role "usr" is unknown',
-        json.dumps({"messages": picture, "answer": 1}): "it has an image",
+        json.dumps({"messages": film, "answer": 1}): "it has a video",
         json.dumps({"prompt": "a", "solution": "First, " * 40}): "the answer has 279 characters",
         "3": "it must be an object",
     }
