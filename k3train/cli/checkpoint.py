@@ -22,6 +22,7 @@ class Format(enum.StrEnum):
 
     plain = "plain"
     mxfp4 = "mxfp4"
+    peft = "peft"
 
 
 RunOrRemote = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or its checkpoint.remote.")]
@@ -33,9 +34,11 @@ def list_(run: RunOrRemote, json: Json = False) -> None:
     from k3train.checkpoint.store.catalog import Catalog
     from k3train.monitoring.format import amount
 
-    rows = Catalog(run, inform).rows()
+    catalog = Catalog(run, inform)
+    rows = catalog.rows()
+    base = catalog.base() if rows else None
     if json:
-        print_json(rows)
+        print_json([row | {"base": base} for row in rows] if base else rows)
         return
     for row in rows:
         details = row["damage"]
@@ -43,6 +46,8 @@ def list_(run: RunOrRemote, json: Json = False) -> None:
             saved_at = time.strftime("%F %T", time.localtime(row["time"]))
             details = f"{amount(row['bytes'], 'B'):>8}  {saved_at}"
         say(f"step {row['step']:<8}  {details}  {', '.join(row['tiers'])}  {_notes(row)}".rstrip())
+    if base:
+        say(base["problem"] or f"These hold LoRA's adapters. Their base is {base['path'] or 'drawn from run.seed'}")
     if not rows:
         say("no checkpoint yet")
 
@@ -142,15 +147,16 @@ def export(
     run: RunOrRemote,
     out: Annotated[str, typer.Option(help="A new folder, local or s3://.")],
     format: Annotated[
-        Format, typer.Option(help="The training precision, or the release's MXFP4 experts.")
+        Format, typer.Option(help="The training precision, the release's MXFP4 experts, or LoRA's adapters alone.")
     ] = Format.plain,
     step: Step = None,
+    base: Annotated[str | None, typer.Option(metavar="PATH", help="Where LoRA's base has moved to.")] = None,
     register: Annotated[
         str | None, typer.Option(metavar="NAME", help="Also enter it in MLflow's model registry, under this name.")
     ] = None,
     uri: Uri = None,
 ) -> None:
-    """Write a checkpoint in the Hugging Face format of the released model."""
+    """Write a checkpoint in the Hugging Face format of the released model, or its adapters in PEFT's."""
     from k3train.monitoring.format import amount
     from k3train.storage import locate
     from k3train.workflows.checkpoints import prepare_export
@@ -158,10 +164,13 @@ def export(
 
     if uri and register is None:
         raise InputError("--uri says where to register the export, so it needs --register NAME")
-    chosen_step, job = prepare_export(run, step, warn, mxfp4=format == Format.mxfp4)
+    chosen_step, job = prepare_export(run, step, format, base, warn)
+    warned = len(job.warnings)
     registration = None if register is None else Registration(job.record, register, uri, run)
     with byte_progress("exporting", job.layout.total_bytes) as progress:
         job.write(locate(out), progress)
+    for warning in job.warnings[warned:]:
+        warn(warning)
     size = amount(job.layout.total_bytes, "B")
     say(f"exported step {chosen_step} to {out}: {size} in {len(job.layout.files)} files")
     if registration and register:

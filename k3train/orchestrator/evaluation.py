@@ -14,7 +14,7 @@ from k3train.data.loader import Loader
 from k3train.data.state import DataState
 from k3train.data.token_bytes import token_bytes
 from k3train.data.validation import ValidationPlan, named_sets
-from k3train.orchestrator.init_weights import fill_first_weights
+from k3train.orchestrator.init_weights import fill_base, fill_first_weights
 from k3train.orchestrator.kernel_selection import KernelSelection
 from k3train.orchestrator.train_module import model_shards
 from k3train.orchestrator.validation import Score, score_batches
@@ -30,6 +30,7 @@ def load_model(config: Config, mesh: Mesh, reporter: RankReporter, checkpoint: C
     KernelSelection(config, mesh, reporter, in_run=False).settle(reader.state if reader else None)
     model = ParallelModel(config, mesh)
     if reader:
+        fill_base(model, reader)
         reader.fill(model_shards(model))
     else:
         fill_first_weights(model)

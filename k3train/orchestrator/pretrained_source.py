@@ -6,11 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from k3train.checkpoint.store.base import find_base, lora_of
 from k3train.checkpoint.store.holds import held_path
 from k3train.checkpoint.store.pretrained import checkpoint_at, damaged_checkpoint_error, model_of, state_of
+from k3train.checkpoint.store.resume_checks import adapter_changes
 from k3train.checkpoint.store.tiers import Checkpoint
 from k3train.config import Config, ModelConfig, hf_config
 from k3train.config.loader import from_dict
+from k3train.config.lora import LoraConfig
 from k3train.config.phases import phase_at
 from k3train.data.chat.system_prompts import style_in_folder, style_of_run
 from k3train.data.manifest import ChatStyle, TokenizerInfo
@@ -31,6 +34,7 @@ class PretrainedSource:
     qat: bool = False  # Whether it was trained with quantization. A Hugging Face folder does not say.
     checkpoint: Checkpoint | None = None
     trained_with: TokenizerInfo | None = None  # The tokenizer that a checkpoint records.
+    lora: LoraConfig | None = None  # The settings of the adapters, if that is what a checkpoint holds.
 
     @classmethod
     def of_hf_folder(cls, folder: StoragePath) -> PretrainedSource:
@@ -48,9 +52,28 @@ class PretrainedSource:
         tokenizer = TokenizerInfo.from_json(state["tokenizer"])
         style = style_of_run(tokenizer.chat, files)
         qat = phase_at(config, checkpoint.step).qat
-        return cls(
-            str(checkpoint.folder), model_of(state), files, style, config.train.dtype, qat, checkpoint, tokenizer
-        )
+        dtype = config.train.dtype
+        lora = lora_of(state)
+        return cls(str(checkpoint.folder), model_of(state), files, style, dtype, qat, checkpoint, tokenizer, lora)
+
+    def with_its_adapters(self, config: Config) -> Config:
+        """Returns a config whose model has these adapters, if any, so that it computes as they were trained."""
+        if self.lora is None:
+            return config
+        return config.replace(train={"lora": self.lora, "freeze": (), "unfreeze": (), "fp8_matmuls": False})
+
+    def check_continues_adapters(self, config: Config) -> None:
+        """Refuses a config under LoRA that cannot go on training this source's adapters."""
+        assert self.lora and config.lora
+        adds_mtp = config.model.num_nextn_predict_layers > self.model.num_nextn_predict_layers
+        changed = adapter_changes(self.model, self.lora, config.lora)
+        if adds_mtp or (config.model.vision and not self.model.vision):
+            changed = f"it adds {'an MTP layer' if adds_mtp else 'a vision tower'}"
+        if changed:
+            raise InputError(
+                f"model.pretrained={self.path} has LoRA's adapters, which this run would continue, and the config "
+                f"changes them: {changed}. Give the same settings, or start from a merged k3 checkpoint export."
+            )
 
     def with_draft(self) -> tuple[ModelConfig, int]:
         """Returns the model's config with any draft layer, and the number of tokens that the draft was tuned for."""
@@ -69,6 +92,8 @@ class PretrainedSource:
         if self.checkpoint:
             if faulty := self.checkpoint.faulty_files():
                 raise damaged_checkpoint_error(self.checkpoint, f"it lacks all or part of {some(faulty)}")
+            if self.lora:
+                find_base(self.checkpoint, state_of(self.checkpoint))
         elif missing := sorted(set(hf_config.weight_files(self.files).values()) - set(self.files.names())):
             raise InputError(f"{self.path} lacks {some(missing)}, which its index lists")
 
@@ -99,6 +124,17 @@ def inherited_data_state(config: Config) -> DataState:
 def inherited_order(config: Config) -> dict[str, Any] | None:
     """Returns where a new run begins in RL's prompts, if the run behind ``model.pretrained`` has drawn any."""
     return _parent_state(config).get("rl", {}).get("order")
+
+
+def merge_warnings(config: Config) -> list[str]:
+    """Warns a new run without LoRA if ``train.qat`` rounds the merged adapters of ``model.pretrained``."""
+    source = None if config.lora or not phase_at(config, 1).qat else pretrained_if_readable(config)
+    if not (source and source.lora):
+        return []
+    return [
+        f"the adapters of {source.path} are merged, and train.qat then rounds most of their update of the experts "
+        f"away. To continue them as they are, set train.lora.rank={source.lora.rank}"
+    ]
 
 
 def pretrained_if_readable(config: Config) -> PretrainedSource | None:

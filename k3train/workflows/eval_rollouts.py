@@ -18,6 +18,7 @@ from k3train.errors import InputError, K3Error
 from k3train.launch.common.messages import SampleRollouts
 from k3train.launch.validate import check_pretrained
 from k3train.monitoring.format import printable
+from k3train.orchestrator.pretrained_source import pretrained_if_readable
 from k3train.posttrain.checks import check_tasks
 from k3train.posttrain.rl.reference_lengths import read_lengths, write_lengths
 from k3train.storage import StoragePath, locate
@@ -34,6 +35,8 @@ def _sample(config: Config, make_stats: Callable[[], RolloutStats], task: Sample
 
     Under torchrun or srun only rank 0's task gets them, and the others get None.
     """
+    if source := pretrained_if_readable(config):
+        config = source.with_its_adapters(config)
     config, job_env = fit_to_environment(config.replace(distill={"teachers": ()}))
     check_layout(config)
     # Nothing is trained, so the checks get a config without effort budgets or a judge, and with a valid rl.answers.

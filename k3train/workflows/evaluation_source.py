@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from k3train.api import fit_to_environment
+from k3train.checkpoint.store.base import base_of, find_base
 from k3train.checkpoint.store.catalog import choose
 from k3train.checkpoint.store.resume_checks import check_continues
 from k3train.checkpoint.store.tiers import Checkpoint
@@ -52,6 +53,8 @@ class OpenedSource:
         config = with_overrides(self.config, overrides, [self.source])
         if self.state and (trained_on or not config.rl.tasks):
             check_continues(config.replace(rl={"tasks": trained_on}), self.state)
+        if self.checkpoint and self.state and base_of(self.state):
+            find_base(self.checkpoint, self.state, config.model.pretrained)
         return config
 
 
@@ -69,6 +72,7 @@ def open_source(source: str, step: int | None) -> OpenedSource:
 def _single_process_config(config: Config, step: int) -> Config:
     """Returns the run's config as it was at `step`, for one process on whatever device is here."""
     phase = phase_at(config, step)
+    config = config.replace(train={"lora": config.lora or config.train.lora})  # The stages may decide `packed_base`.
     config = config.model_copy(update={"stages": (), "parallel": type(config.parallel)()})
     device = "auto" if config.train.device == "cuda" else config.train.device
     return config.replace(

@@ -214,8 +214,8 @@ class ModelSource:
         """Builds the model, reads its weights, and moves it to the device."""
         import torch
 
-        from k3train.checkpoint.export import MODEL_PREFIX
         from k3train.checkpoint.reader import CheckpointReader
+        from k3train.checkpoint.weights import AdaptedWeights, weights_of
         from k3train.model.hf.load_save import filled_model
         from k3train.model.hf.reader import HFReader
 
@@ -228,14 +228,14 @@ class ModelSource:
             if (device.index or 0) >= visible:
                 raise InputError(f"--device {name}: torch {torch.__version__} sees {visible} CUDA GPUs")
             self._check_fits(torch.cuda.mem_get_info(device)[0], name)
+        fill: Callable[[dict[str, Any]], None]
         if checkpoint := self._source.checkpoint:
-            reader = CheckpointReader(checkpoint)
-
-            def fill_from_checkpoint(shards: dict[str, Any]) -> None:
-                reader.fill({MODEL_PREFIX + key: shard for key, shard in shards.items()})
-
-        fill = fill_from_checkpoint if checkpoint else HFReader(self._source.files, self._model_config).fill
-        return filled_model(self._model_config, fill, getattr(torch, self._dtype), qat=self._qat).to(device)
+            weights = weights_of(CheckpointReader(checkpoint))
+            fill = weights.fill_unmerged if isinstance(weights, AdaptedWeights) else weights.fill
+        else:
+            fill = HFReader(self._source.files, self._model_config).fill
+        dtype = getattr(torch, self._dtype)
+        return filled_model(self._model_config, fill, dtype, qat=self._qat, lora=self._source.lora).to(device)
 
 
 def _free_memory() -> int:

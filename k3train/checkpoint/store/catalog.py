@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from k3train.checkpoint.store import retention
+from k3train.checkpoint.store.base import base_of, find_base
 from k3train.checkpoint.store.holds import holders
 from k3train.checkpoint.store.remote import Remote, RemoteTier
 from k3train.checkpoint.store.tiers import (
@@ -23,6 +24,7 @@ from k3train.checkpoint.store.tiers import (
     REMOTE,
     SHARED,
     Checkpoint,
+    DamagedCheckpoint,
     Tier,
     newest_state,
 )
@@ -150,6 +152,19 @@ class Catalog:
             row["milestone"] |= checkpoint.is_milestone()
             row["held_for"] += holders(checkpoint)
         return list(rows.values())
+
+    def base(self) -> dict[str, str | None] | None:
+        """Returns the ``path`` of LoRA's base and any ``problem`` with it, or None for a run without LoRA."""
+        for checkpoint in reversed(self.copies()):
+            with suppress(DamagedCheckpoint, InputError, OSError):
+                state = checkpoint.state()
+                if (base := base_of(state)) is None:
+                    return None
+                try:
+                    return {"path": find_base(checkpoint, state), "problem": None}
+                except InputError as error:
+                    return {"path": base.path, "problem": str(error)}
+        return None
 
     def newest_step(self) -> int:
         """Returns the newest step in the shared or remote tier. Raises `InputError` if there is none."""

@@ -44,6 +44,8 @@ class ExportRecord:
     datasets: list[TrainedOn] = field(default_factory=list)
     experiment: str | None = None  # The run's ``mlflow.experiment``.
     rollbacks: Count = 0  # How many the run had made when it made the step.
+    base: str | None = None  # The folder of LoRA's base.
+    merge_errors: dict[str, float] = field(default_factory=dict)  # `Merge.errors`, if adapters were merged.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, state: dict[str, Any], config: Config, weights: str) -> ExportRecord:

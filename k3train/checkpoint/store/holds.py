@@ -5,18 +5,31 @@ distillation. The reading run puts a *hold* on each: a file in the checkpoint's 
 reading run's id. The run that owns the checkpoint does not prune it while any hold is there. Throughout this module,
 `config` is the reading run's.
 
+A LoRA run holds its base for good, since none of its checkpoints can be read without that.
+
 A run also holds its own checkpoints until a side job has scored them on ``benchmarks.tasks``.
 """
 
 from __future__ import annotations
 
+import os
 import socket
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from k3train.checkpoint.store.tiers import FOLDER_NAME, HOLDS, MANIFEST, MILESTONE, PIN, Checkpoint, Tier
+from k3train.checkpoint.store.base import adapters_at, base_of, find_base
+from k3train.checkpoint.store.tiers import (
+    FOLDER_NAME,
+    HOLDS,
+    MANIFEST,
+    MILESTONE,
+    PIN,
+    Checkpoint,
+    Tier,
+    newest_run_state,
+)
 from k3train.config import Config
 from k3train.errors import InputError
 from k3train.rundir.run_dir import RunDir
@@ -39,13 +52,28 @@ class BenchmarkHold:
 def checkpoints_needed(config: Config) -> list[str]:
     """Returns the paths of the other runs' checkpoints that this run would read at its next start.
 
-    Teachers are read at every start. ``model.pretrained`` is read only until this run has a checkpoint of its own on
-    the shared file system. Paths that are not ``step-N`` folders, such as Hugging Face models, are left out.
+    Teachers and LoRA's base are read at every start. ``model.pretrained`` is read only until this run has a checkpoint
+    of its own on the shared file system. Paths that are not ``step-N`` folders, such as Hugging Face models, are left
+    out.
     """
     paths = [teacher.path for teacher in config.distill.teachers]
     if config.model.pretrained and Tier.shared(RunDir(config.run.dir)).newest_step() is None:
         paths.append(config.model.pretrained)
-    return [path for path in paths if FOLDER_NAME.fullmatch(locate(path).name)]
+    if config.lora and (base := _base_to_hold(config)):
+        paths.append(base)
+    return [path for path in dict.fromkeys(paths) if FOLDER_NAME.fullmatch(locate(path).name)]
+
+
+def _base_to_hold(config: Config) -> str | None:
+    """Returns the path of LoRA's base. In any doubt that is ``model.pretrained``, so that its hold stays."""
+    pretrained = config.model.pretrained
+    state = newest_run_state(RunDir(config.run.dir))
+    with suppress(InputError, OSError):
+        if state and (base := base_of(state)):
+            return base.find(pretrained)
+        if pretrained and (found := adapters_at(held_path(config, pretrained))):
+            return find_base(*found)
+    return pretrained
 
 
 def held_path(config: Config, path: str) -> str:
@@ -97,8 +125,10 @@ def release_unneeded_holds(config: Config, earlier: Config | None = None) -> Non
     named = set(_named_checkpoints(config))
     if earlier:
         named.update(_named_checkpoints(earlier))
-    for path in named - set(checkpoints_needed(config)):
-        release_hold(config, path)
+    needed = {os.path.realpath(held_path(config, path)) for path in checkpoints_needed(config)}
+    for path in named:
+        if os.path.realpath(held_path(config, path)) not in needed:
+            release_hold(config, path)
 
 
 def release_hold(config: Config, path: str) -> None:

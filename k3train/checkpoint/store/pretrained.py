@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from k3train.checkpoint.store.base import adapters_at, lora_of
 from k3train.checkpoint.store.catalog import Catalog, folder_checkpoint
 from k3train.checkpoint.store.tiers import FOLDER_NAME, Checkpoint, DamagedCheckpoint, newest_run_state
 from k3train.config import Config, ModelConfig, hf_config, loader
@@ -78,6 +79,8 @@ def checkpoint_at(path: str) -> Checkpoint | None:
             f"the checkpoint {folder} {'has no manifest' if folder.names() else 'is not there'}. If its run has pruned "
             "it, name one that k3 checkpoint list shows, and keep that with k3 checkpoint pin."
         )
+    if (folder / "adapter_config.json").is_file():
+        raise InputError(f"{folder} is an adapter in PEFT's layout. Name the run that made it, or a merged export.")
     # run.json marks a run directory, and owner.json a run's remote folder.
     if not {"run.json", "owner.json"} & set(folder.names()):
         found = "has no config.json and no checkpoint" if folder.names() else "has no config.json, nor anything else"
@@ -190,4 +193,15 @@ def resolve_runs(config: Config, own: Config | None) -> Config:
         teacher.model_copy(update={"path": resolve(teacher.path, own_teachers)}) for teacher in config.distill.teachers
     )
     pretrained = config.model.pretrained and resolve(config.model.pretrained, [own.model.pretrained] if own else [])
-    return config.replace(model={"pretrained": pretrained}, distill={"teachers": teachers})
+    return _with_base_of_adapters(config.replace(model={"pretrained": pretrained}, distill={"teachers": teachers}), own)
+
+
+def _with_base_of_adapters(config: Config, own: Config | None) -> Config:
+    """Fills in ``train.lora.packed_base``, if the run continues adapters: its `own`, or those of another run."""
+    if not config.lora or config.train.lora.packed_base is not None or not config.model.pretrained:
+        return config
+    found = None if own else adapters_at(config.model.pretrained)
+    earlier = lora_of(found[1]) if found else own and own.lora
+    if not earlier or earlier.packed_base == config.lora.packed_base:
+        return config
+    return config.replace(train={"lora": config.train.lora.model_copy(update={"packed_base": earlier.packed_base})})

@@ -5,15 +5,14 @@ from __future__ import annotations
 import math
 
 from k3train.config import Config, load_config
-from k3train.config.flops import parameters
+from k3train.config.lora import LoraConfig
+from k3train.config.lora_parameters import specs_with_lora
 from k3train.config.parallel_checks import check_layout, world_size
 from k3train.config.serialize import as_dict, differences
 from k3train.errors import InputError
 from k3train.monitoring.format import amount
 from k3train.orchestrator.benchmarks.task_files import check_tasks
 from k3train.orchestrator.pretrained_source import PretrainedSource
-
-_BYTES_PER_WEIGHT = 4  # The ranks keep their shards in float32.
 
 
 def side_job_config(run: Config, *, on_slurm: bool) -> Config:
@@ -31,13 +30,16 @@ def side_job_config(run: Config, *, on_slurm: bool) -> Config:
     sections |= {"parallel": settings.parallel, "resilience": run.resilience.model_copy(update={"preflight": False})}
     if device != "cpu" or run.train.device == "cpu":
         sections["kernels"] = run.kernels
-    return load_config("tiny").model_copy(update=sections).replace(train={"device": device, "dtype": run.train.dtype})
+    train = {"device": device, "dtype": run.train.dtype, "lora": run.lora or LoraConfig()}
+    train["qat"] = bool(run.lora and run.lora.packed_base)  # Until `with_model`, only this allows a packed base.
+    return load_config("tiny").model_copy(update=sections).replace(train=train)
 
 
 def with_model(config: Config, source: PretrainedSource) -> Config:
     """Returns the config for scoring `source`, in the precision that it was trained in."""
     model = source.model.without_mtp.model_copy(update={"pretrained": source.path})
-    return config.model_copy(update={"model": model}).replace(train={"dtype": source.dtype, "qat": source.qat})
+    train = {"dtype": source.dtype, "qat": source.qat, "lora": source.lora or LoraConfig()}
+    return config.model_copy(update={"model": model}).replace(train=train)
 
 
 def with_checked_layout(config: Config) -> Config:
@@ -66,15 +68,23 @@ def fit_to_slurm(config: Config) -> tuple[Config, int, int]:
     ranks = world_size(fitted)
     if config.parallel.dp not in (None, fitted.parallel.dp):
         raise InputError(f"parallel.dp={config.parallel.dp} does not suit the job's {ranks} ranks. Leave it out.")
-    needed = _BYTES_PER_WEIGHT * parameters(config.model).total
+    needed = _bytes_of_weights(config)
     memory = GIB * max(KINDS[kind].memory_gib for kind in kinds_asked_for(config) or KINDS)
     if fitted.train.device == "cuda" and needed > ranks * memory:
+        precision = "" if config.lora else " in float32"
         nodes = math.ceil(needed / (memory * ranks_per_node))
         raise InputError(
-            f"the weights take {amount(needed, 'B')} in float32, more than the {ranks} GPUs of "
+            f"the weights take {amount(needed, 'B')}{precision}, more than the {ranks} GPUs of "
             f"slurm.nodes={config.slurm.nodes} have. They alone need {nodes} nodes."
         )
     return with_checked_layout(fitted), gpus, ranks_per_node
+
+
+def _bytes_of_weights(config: Config) -> int:
+    """Returns the size of the ranks' shards. They are in float32, except for LoRA's base."""
+    base_bytes = 2 if config.lora and config.train.dtype == "bfloat16" else 4
+    specs = specs_with_lora(config.model, config.lora).values()
+    return sum(math.prod(spec.shape) * (1 if spec.packed else 4 if spec.adapts else base_bytes) for spec in specs)
 
 
 def check_side_job(config: Config, *, on_slurm: bool) -> None:

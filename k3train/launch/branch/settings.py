@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from k3train.checkpoint.store.base import base_of, find_base
 from k3train.checkpoint.store.holds import held_path
 from k3train.checkpoint.store.pretrained import is_inside, resolve_runs
 from k3train.checkpoint.store.resume_checks import check_continues
@@ -30,7 +32,7 @@ def branch_config(point: BranchPoint, overrides: Sequence[str]) -> tuple[Config,
     keys = {setting.key for override in overrides for setting in parse_override(override)}
     if "run.dir" not in keys:
         raise InputError(f"a branch needs a directory of its own: add run.dir={point.config.run.dir}-{point.step}")
-    if "model.pretrained" in keys:
+    if "model.pretrained" in keys and not base_of(point.state):  # LoRA's base may have moved.
         raise InputError("a branch has its parent's weights, so model.pretrained would never be read. Leave it out.")
     inherited = _inherited(point)
     folders = [str(point.run)] if point.run else []
@@ -55,6 +57,10 @@ def _inherited(point: BranchPoint) -> Config:
     options = {name: value for name, value in config.slurm.options.items() if name not in _OPTIONS_OF_ONE_JOB}
     # A rollback of a teacher's run may have moved its checkpoint. Only the parent's hold says where to.
     teachers = tuple(each.model_copy(update={"path": held_path(then, each.path)}) for each in then.distill.teachers)
+    if base := base_of(point.state):
+        with suppress(InputError):  # Validation refuses it, unless an override says where it is.
+            if (path := find_base(point.checkpoint, point.state)) != base.path:
+                config = config.replace(model={"pretrained": path})
     return config.replace(
         run={"group": now.run.group},
         checkpoint={"remote": None},
@@ -107,7 +113,8 @@ def warn_of_settings(point: BranchPoint, config: Config, warn: Callable[[str], N
         if later:
             warn(f"the parent changed settings after step {point.step + 1}, and the branch does not: {describe(later)}")
     settings = texts_in("", as_written(config))
-    settings.pop("model.pretrained", None)  # A run with a checkpoint never reads it.
+    if not config.lora:
+        settings.pop("model.pretrained", None)  # A run with a checkpoint never reads it.
     inside = [key for key, text in settings.items() if f"{text}/".startswith(f"{point.root}/")]
     if inside:
         warn(f"{some(inside)}: the path is in the parent's directory, so the branch still needs that")

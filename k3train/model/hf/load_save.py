@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from k3train.config import ModelConfig, hf_config
+from k3train.config.lora import LoraConfig
+from k3train.config.lora_parameters import adapter_specs
 from k3train.config.parameters import parameter_specs
 from k3train.errors import InputError
 from k3train.kernels.reference.quantize import E2M1, GROUP, round_to_mx
@@ -16,6 +18,7 @@ from k3train.model.hf.names import storage_dtype
 from k3train.model.hf.reader import HFReader
 from k3train.model.hf.writer import HFLayout
 from k3train.model.k3 import K3
+from k3train.model.lora import add_adapters
 from k3train.model.moe import Experts
 from k3train.model.shard import TensorShard, whole_shards
 from k3train.storage import locate
@@ -41,18 +44,30 @@ def load_model(
 
 
 def filled_model(
-    config: ModelConfig, fill: Callable[[dict[str, TensorShard]], None], dtype: torch.dtype, *, qat: bool
+    config: ModelConfig,
+    fill: Callable[[dict[str, TensorShard]], None],
+    dtype: torch.dtype,
+    *,
+    qat: bool,
+    lora: LoraConfig | None = None,
 ) -> K3:
-    """Builds a model on the CPU, and has `fill` write the values of its tensors. `qat` is as in `load_model`."""
+    """Builds a model on the CPU, and has `fill` write the values of its tensors. `qat` is as in `load_model`.
+
+    With `lora`, the model has those adapters beside its weights.
+    """
     if qat and config.width_unfit_for_mxfp4:
         raise InputError(f"qat needs a model whose experts' widths are multiples of {GROUP}")
     with torch.device("meta"):
         model = K3(config)
-    specs = parameter_specs(config)
+    specs = dict(parameter_specs(config))
+    if lora:
+        add_adapters(model, config, lora)
+        specs |= adapter_specs(config, lora)
     empty = {name: torch.empty(spec.shape, dtype=storage_dtype(spec, dtype)) for name, spec in specs.items()}
     model.load_state_dict(empty, assign=True)
     shards = whole_shards(model)
-    stacks = {name: shards.pop(name) for name in list(shards) if qat and specs[name].is_expert_stack}
+    rounded = [name for name, spec in specs.items() if qat and spec.is_expert_stack and not spec.adapts]
+    stacks = {name: shards.pop(name) for name in rounded}
     fill(shards)
     for name, stack in stacks.items():
         # Quantized from float32, because rounding to `dtype` first would move some ties.
