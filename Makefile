@@ -55,7 +55,7 @@ test-peers: install
 	test -x .venv/peers/bin/python || $(PYTHON) -m venv .venv/peers
 	.venv/peers/bin/python -m pip install --quiet "mlx[cpu]>=0.32.2" "mlx-lm>=0.32.2,<0.33"
 	.venv/peers/bin/python -m pip install --quiet --no-deps mlx-vlm==0.8.6
-	test -d .venv/transformers || $(BIN)/python -m pip install --quiet --no-deps --target .venv/transformers "transformers>=5.27,<5.28" "tokenizers>=0.23,<0.24" accelerate
+	test -d .venv/transformers/peft || $(BIN)/python -m pip install --quiet --no-deps --target .venv/transformers "transformers>=5.27,<5.28" "tokenizers>=0.23,<0.24" accelerate peft
 	$(BIN)/python -m pytest -m peers
 
 # 200 faults in one run. make soak SEED=7 FAULTS=500 gives others.

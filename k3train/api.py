@@ -11,7 +11,7 @@ import inspect
 import os
 import shlex
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -119,6 +119,15 @@ class Run:
                 records.pop()
             records.append(record)
         return records
+
+    def rollouts(self, step: int | None = None, *, all_attempts: bool = False) -> Iterator[dict[str, Any]]:
+        """Yields the dumped rollouts (``rl.dump_rollouts``) of `step` or of all steps, as ``k3 rollouts`` does.
+
+        Those of steps that were re-run, rolled back or not finished come only with `all_attempts`.
+        """
+        from k3train.rundir.rollout_dump import read_dump
+
+        return read_dump(RunDir.open(self.dir), _warn_caller, step=step, all_attempts=all_attempts)
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
         """Waits until the run has finished, stopped or failed, and returns its status.

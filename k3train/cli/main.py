@@ -27,6 +27,7 @@ from k3train.cli import (
     oncall,
     plan,
     report,
+    rollouts,
     sweep,
     train,
 )
@@ -61,6 +62,7 @@ _COMMANDS: list[Callable[..., None]] = [
     report.sync,
     generate.generate,
     lengths.lengths,
+    rollouts.rollouts,
     train.config,
     doctor.doctor,
 ]

@@ -17,7 +17,7 @@ from k3train.launch.validate import idle_settings
 from k3train.launch.validation_cost import validation_cost_warnings
 from k3train.optim.lr_resume import ResumableSchedule
 from k3train.optim.lr_schedule import schedule_at, schedules_of
-from k3train.orchestrator.pretrained_source import inherited_data_state
+from k3train.orchestrator.pretrained_source import inherited_data_state, merge_warnings
 from k3train.rundir import RunDir
 from k3train.storage import locate
 from k3train.storage.timeouts import within
@@ -38,8 +38,7 @@ def config_warnings_for(config: Config, *, adopts: bool = False) -> list[str]:
             return found
         found += _warmup_warnings(config, step)
         found += schedule_warnings(config, state)
-        if state:
-            found += _lr_warnings_at_resume(config, state)
+        found += _lr_warnings_at_resume(config, state) if state else merge_warnings(config)
         if not config.rl.tasks:
             past = DataState.from_json(state.get("data", []), state.get("gaps", ())) if state else None
             found += repeat_warnings(config, past or inherited_data_state(config), step)

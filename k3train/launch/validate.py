@@ -11,7 +11,7 @@ from k3train.checkpoint.store.fingerprints import check_same_data, saved_fingerp
 from k3train.checkpoint.store.holds import held_path
 from k3train.checkpoint.store.pretrained import is_inside
 from k3train.checkpoint.store.remote import Remote
-from k3train.checkpoint.store.resume_checks import check_continues, check_same_tokenizer
+from k3train.checkpoint.store.resume_checks import check_base_is_there, check_continues, check_same_tokenizer
 from k3train.checkpoint.store.tiers import Tier, committed, newest_run_state, newest_state
 from k3train.config import Config
 from k3train.config.backends import check_backend, check_torch_release
@@ -73,6 +73,8 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, in_job: bool = F
         state = _check_remote(Remote(run, config.checkpoint.remote), state, intent)
     if state:
         check_continues(config, state)
+        if not in_job:
+            check_base_is_there(config, state)
         if state["step"] > config.train.steps:
             raise InputError(
                 f"train.steps={config.train.steps} is before the checkpoint of step {state['step']} in {run}"
@@ -269,7 +271,10 @@ def check_pretrained(config: Config, tokenizer: TokenizerInfo) -> None:
         raise InputError(
             f"the config changes the model of model.pretrained={config.model.pretrained}: {describe(changes)}"
         )
-    check_base(config, source)
+    if pretrained.lora and config.lora:
+        pretrained.check_continues_adapters(config)
+    else:
+        check_base(config, source)
     own = pretrained.trained_with
     name = pretrained.tokenizer_name()
     if own is None and name:

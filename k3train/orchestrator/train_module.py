@@ -10,9 +10,10 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
-from k3train.checkpoint.export import MODEL_PREFIX
 from k3train.checkpoint.reader import CheckpointReader
+from k3train.checkpoint.store.base import Base
 from k3train.checkpoint.store.fingerprints import changed_paths, saved_fingerprints
+from k3train.checkpoint.weights import MODEL_PREFIX
 from k3train.config import Config
 from k3train.config.flops import peak_tflops
 from k3train.config.param_names import frozen_names
@@ -22,7 +23,7 @@ from k3train.data.manifest import TokenizerInfo
 from k3train.model.shard import TensorShard
 from k3train.optim.lr_resume import ResumableSchedule, Rewarmup, resumed_schedule
 from k3train.optim.optimizer import Optimizer
-from k3train.orchestrator.init_weights import fill_first_weights
+from k3train.orchestrator.init_weights import fill_base, fill_first_weights
 from k3train.orchestrator.kernel_candidates import device_name
 from k3train.orchestrator.rng import RandomState
 from k3train.parallel.mesh import Mesh
@@ -32,8 +33,12 @@ from k3train.rundir.rollbacks import SkippedBatches
 
 
 def model_shards(model: ParallelModel) -> dict[str, TensorShard]:
-    """Returns this rank's shards of the weights and router biases, by their names in a checkpoint."""
-    return {MODEL_PREFIX + name: shard for name, shard in (model.weights | model.biases).items()}
+    """Returns this rank's shards of the weights and router biases, by their names in a checkpoint.
+
+    Under LoRA a checkpoint has only the adapters.
+    """
+    saved = [name for name in model.weights | model.biases if model.specs[name].adapts or not model.config.lora]
+    return {MODEL_PREFIX + name: model.weights.get(name) or model.biases[name] for name in saved}
 
 
 class TrainModule(ABC):
@@ -52,6 +57,7 @@ class TrainModule(ABC):
         self._model_and_optimizer = model_shards(self.model) | optimizer_state
         # This rank's shard of every tensor in a checkpoint.
         self.checkpoint_shards = self._model_and_optimizer | self._random.checkpoint_shards
+        self.base: Base | None = None  # LoRA's base, once it is loaded.
         self.step = 0  # The last step done.
         self.skipped_in_a_row = 0  # How many steps in a row, up to the last, had a non-finite gradient.
         self._tokens_seen = 0
@@ -70,7 +76,7 @@ class TrainModule(ABC):
 
     def start(self) -> None:
         """Puts everything at the start of the run. It may follow a `load_checkpoint` that failed half-way."""
-        fill_first_weights(self.model)
+        self.base = fill_first_weights(self.model)
         for shard in self.optimizer.state().values():
             shard.data.zero_()
         self._random.reseed(0)
@@ -93,6 +99,7 @@ class TrainModule(ABC):
             if name.partition("/")[2] in was_frozen:
                 # A weight that was frozen until now has no optimizer state in the checkpoint.
                 stored.pop(f"optimizer/{name}").data.zero_()
+        self.base = fill_base(self.model, reader, self.base)  # A collective, so before all that one rank may fail in.
         reader.fill(stored)
         self._random.restore(reader)
         self.step = state["step"]
@@ -129,6 +136,7 @@ class TrainModule(ABC):
             **self._data_state(),
             "tokenizer": asdict(self.tokenizer_info()),
             "config": as_dict(self.config),
+            **(self.base.as_state() if self.base else {}),
         }
 
     @abstractmethod
