@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from k3train.api import fit_to_environment
 from k3train.config import Config
@@ -22,15 +22,18 @@ from k3train.orchestrator.pretrained_source import pretrained_if_readable
 from k3train.posttrain.checks import check_tasks
 from k3train.posttrain.rl.reference_lengths import read_lengths, write_lengths
 from k3train.storage import StoragePath, locate
+from k3train.workflows.borrowed_engines import check_free_engines
 from k3train.workflows.evaluation_source import run_on_ranks
-from k3train.workflows.rollout_stats import ResumableRolloutStats, RolloutStats, remove_saved_stats
+from k3train.workflows.rollout_stats import ResumableRolloutStats, RolloutStats, ScoreStats, remove_saved_stats
+
+Stats = TypeVar("Stats", bound=RolloutStats)
 
 
 def _say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-def _sample(config: Config, make_stats: Callable[[], RolloutStats], task: SampleRollouts) -> RolloutStats | None:
+def _sample(config: Config, make_stats: Callable[[], Stats], task: SampleRollouts) -> Stats | None:
     """Runs the ranks that sample, and returns the statistics of their answers.
 
     Under torchrun or srun only rank 0's task gets them, and the others get None.
@@ -45,6 +48,7 @@ def _sample(config: Config, make_stats: Callable[[], RolloutStats], task: Sample
     if not job_env.leads:
         run_on_ranks(config, job_env, task)
         return None
+    check_free_engines(config)
     stats = make_stats()
     if stats.done:
         _say(f"going on after {stats.done:,} of {stats.problems:,} problems")
@@ -74,10 +78,14 @@ def evaluate_rewards(config: Config, new: list[int], limit: int | None) -> dict[
 
     `new` are indices into ``rl.tasks``.
     """
-    stats = _sample(config, partial(RolloutStats, config), SampleRollouts(answers=1, limit=limit, new=new))
+    if config.rl.dump_rollouts and config.was_typed("rl.dump_rollouts"):
+        raise InputError("rl.dump_rollouts applies to a training run, and k3 eval writes no dump. Leave it out.")
+    task = SampleRollouts(answers=config.rl.validation_answers, limit=limit, new=new)
+    stats = _sample(config, partial(ScoreStats, config), task)
     if stats is None:
         return None
-    return _metrics(stats.total) | {"domains": {domain: _metrics(sums) for domain, sums in stats.sums.items()}}
+    domains = {domain: _metrics(sums) | stats.means(domain) for domain, sums in stats.sums.items()}
+    return _metrics(stats.total) | stats.means() | {"domains": domains}
 
 
 def _check_writable(file: StoragePath) -> None:

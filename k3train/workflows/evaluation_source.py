@@ -78,6 +78,7 @@ def _single_process_config(config: Config, step: int) -> Config:
     return config.replace(
         data={"sources": phase.sources, "seq_len": phase.seq_len},
         train={"micro_batch": phase.micro_batch, "device": device},
+        rl={"engine": type(config.rl.engine)()},  # The run may be using its engines.
     )
 
 

@@ -34,6 +34,7 @@ from k3train.storage import locate
 if TYPE_CHECKING:
     from k3train.model.generation.sequence import Generation
     from k3train.model.k3 import K3
+    from k3train.posttrain.engines.protocol import GenerateReply
 
 _BYTES_PER_PARAMETER = {"float64": 8, "float32": 4, "bfloat16": 2}
 
@@ -43,7 +44,7 @@ class ModelSource:
 
     `dtype` and `qat` default to how the model was trained, and `draft_tokens` (the tokens that speculative decoding
     proposes at a time) to how its draft was tuned. The attribute `style` is the chat format in which it was tuned, or
-    None. The weights are read only in `answer`.
+    None. The weights are read only in `answer`, and not at all if the vLLM server at the URL `engine` has them.
     """
 
     def __init__(
@@ -56,7 +57,9 @@ class ModelSource:
         device: str = "auto",
         dtype: str | None = None,
         qat: bool | None = None,
+        engine: str | None = None,
     ) -> None:
+        self._engine = engine
         self._path = path
         self._warn = warn
         self._device = device
@@ -123,7 +126,8 @@ class ModelSource:
         encoded = prompt.encode(tokenizer, style)
         stop_ids = [tokenizer.info.eos_id]
         self._check_prompt(encoded, tokenizer)
-        self._check_fits(_free_memory(), "this machine")
+        if self._engine is None:
+            self._check_fits(_free_memory(), "this machine")
         if style:
             stop_ids.append(tokenizer.special[END_OF_MESSAGE])
             warning = default_wording_warning(style.wording, encoded.chat.keys() & style.wording)
@@ -138,7 +142,8 @@ class ModelSource:
             elif token not in stop_ids:
                 show("text", stream.add(token))
 
-        sequence = self._generate(encoded, sampling | {"stop_ids": stop_ids}, on_token)
+        generate = self._generate if self._engine is None else self._generate_on_engine
+        sequence = generate(encoded, sampling | {"stop_ids": stop_ids}, on_token)
         tokens = sequence.tokens
         checkpoint = self._source.checkpoint
         stopped = bool(tokens) and tokens[-1] in stop_ids
@@ -149,7 +154,7 @@ class ModelSource:
             "prompt_tokens": encoded.tokens.tolist(),
             "tokens": tokens,
             "log_probs": sequence.log_probs,
-            "accepted_length": sequence.accepted_length,
+            "accepted_length": getattr(sequence, "accepted_length", None),
         }
         if style:
             return result | {"message": reply.message()}
@@ -179,8 +184,19 @@ class ModelSource:
             raise InputError(
                 f"{self._path} has {amount(count)} parameters, which take {amount(needed, 'B')} in {self._dtype}, but "
                 f"{where} has {amount(free, 'B')} free. k3 generate holds the whole model in one process: "
-                f"{smaller_dtype or 'give its export to a serving engine instead'}."
+                f"{smaller_dtype or 'serve its export with vLLM, and add --engine URL'}."
             )
+
+    def _generate_on_engine(
+        self, prompt: Encoded, sampling: dict[str, Any], on_token: Callable[[int], None]
+    ) -> GenerateReply:
+        """Has the engine sample one sequence, and then calls `on_token` with each token."""
+        from k3train.workflows.served_model import ServedModel
+
+        reply = ServedModel(self._engine or "", self._source, self._path).generate(prompt, sampling)
+        for token in reply.tokens:
+            on_token(token)
+        return reply
 
     def _generate(self, prompt: Encoded, sampling: dict[str, Any], on_token: Callable[[int], None]) -> Generation:
         """Loads the model and samples one sequence, calling `on_token` with each token."""
