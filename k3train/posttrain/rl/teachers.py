@@ -82,11 +82,11 @@ class Teachers:
         self._sources = broadcast_from_rank0(
             lambda: [read_held_pretrained(config, teacher.path) for teacher in config.distill.teachers]
         )
-        configs = [teacher_config(config, source.model) for source in self._sources]
+        configs = [source.with_its_adapters(teacher_config(config, source.model)) for source in self._sources]
         # Teachers with the same architecture share one sharded model.
-        by_architecture = {each.model: each for each in configs}
+        by_architecture = {(each.model, each.lora): each for each in configs}
         holders = {architecture: _TeacherModel(each, mesh) for architecture, each in by_architecture.items()}
-        self._holders = [holders[each.model] for each in configs]
+        self._holders = [holders[each.model, each.lora] for each in configs]
         self._on_host: dict[int, dict[str, Tensor]] = {}
 
     def log_probs(self, packed: PackedRollouts) -> np.ndarray:
@@ -121,7 +121,7 @@ class Teachers:
                 holder.shards[name].data.copy_(kept, non_blocking=True)
             return
         path = self._sources[teacher].path
-        if missing := sorted(holder.shards.keys() - fill_from(path, holder.shards)):
+        if missing := sorted(holder.shards.keys() - fill_from(path, holder.shards, merge=False)):
             raise InputError(f"distill.teachers.{teacher}.path={path} lacks {some(missing)}")
         if self._config.distill.keep_on_host:
             self._on_host[teacher] = {name: shard.data.to("cpu", copy=True) for name, shard in holder.shards.items()}
