@@ -166,7 +166,7 @@ def test_a_pool_reads_a_file_once_and_an_id_follows_its_problem(tmp_path):
             pass
         openings = [future.result() for future in [pool.start(0, n) for n in range(50)]]
     assert [opening.prompt[0]["content"] for opening in openings] == [record["prompt"] for record in records]
-    assert inspect_tasks(tasks, 60) == [(50, openings[-1], [])]
+    assert inspect_tasks(tasks, 60) == [(50, openings[-1], [], None)]
 
 
 def test_the_built_in_sets():

@@ -79,6 +79,13 @@ def _rollouts(model, prompts):
     return rollouts
 
 
+def _groups(config, mesh, prompts):
+    rollouts = _rollouts(config.model, prompts)
+    own = rollouts[mesh.dp.rank :: mesh.dp.size] if is_holder(mesh) else []
+    groups = FinishedGroups(mesh, [each.prompt_ref for each in rollouts[::ANSWERS]], ANSWERS, own, lambda _: None)
+    return groups, rewards_of(groups, config, JudgeScores(np.zeros(groups.done.shape)))
+
+
 def _steps(config):
     exchange._PIECE_BYTES = 1000
     mesh = Mesh(config.parallel, torch.device("cpu"))
@@ -87,10 +94,7 @@ def _steps(config):
     teachers = Teachers(config, mesh, lambda _: None) if config.distill.teachers else None
     results = []
     for step, prompts in PROMPTS_BY_STEP.items():
-        rollouts = _rollouts(config.model, prompts)
-        own = rollouts[mesh.dp.rank :: mesh.dp.size] if is_holder(mesh) else []
-        groups = FinishedGroups(mesh, [each.prompt_ref for each in rollouts[::ANSWERS]], ANSWERS, own, lambda _: None)
-        rewards = rewards_of(groups, config, JudgeScores(np.zeros(groups.done.shape)))
+        groups, rewards = _groups(config, mesh, prompts)
         parts = [serial % 2 if teachers else 0 for serial in range(prompts)]
         packed = pack(groups, rewards, parts, config, mesh, step)
         objective = PolicyObjective(config, packed, teachers.log_probs(packed) if teachers else None, mesh.device)
@@ -196,3 +200,26 @@ def test_the_layout_does_not_change_the_gradient(tmp_path, models, layout, activ
     model = load_model(models[0])
     expected = torch.cat([_log_probs(model, text) for text in TEXTS]).tolist()
     assert all(np.concatenate(each).tolist() == pytest.approx(expected, abs=1e-4) for each in log_probs)
+
+
+def _documents(config):
+    """Returns each packed document's tokens with their experts in layer 1, and whether it has a target."""
+    mesh = Mesh(config.parallel, torch.device("cpu"))
+    packed = pack(*_groups(config, mesh, 2), [0, 0], config, mesh, 1)
+    batch = packed.batch
+    unreplayed = torch.full((batch.ids.size, config.model.num_experts_per_token), -7)
+    tokens = np.column_stack([batch.ids.ravel(), packed.replay.overrides(0)[1](unreplayed)])
+    edges = np.flatnonzero(batch.starts)[1:]
+    pairs = zip(np.split(tokens, edges), np.split(batch.targets.ravel(), edges), strict=True)
+    return [(document, (targets >= 0).any()) for document, targets in pairs]
+
+
+def test_padding_repeats_the_experts_of_a_rollout_and_none_of_its_images():
+    settings = ["model.preset=tiny-vision", "rl.engine.urls=http://127.0.0.1:1", "rl.engine.replay_experts=true"]
+    config = load_config("tiny-rl", [*settings, "data.seq_len=96"])
+    (documents,) = on_ranks(1, _documents, config)
+    real = [document.tobytes() for document, has_targets in documents if has_targets]
+    padding = [document for document, has_targets in documents if not has_targets]
+    assert all(any(each.startswith(document.tobytes()) for each in real) for document in padding)
+    assert (np.concatenate(padding)[:, 1:] >= 0).any()
+    assert config.model.media_placeholder_token_id not in np.concatenate(padding)[:, 0]
