@@ -13,10 +13,14 @@ from k3train.errors import InputError
 
 
 def _print_rewards(result: dict[str, Any]) -> None:
-    """Prints the result of evaluating an RL run: the reward, also by domain if there are several, and the counts."""
-    rewards = {"reward": result["reward"]}
+    """Prints the result of evaluating an RL run: the reward, its parts and pass@k, also by domain, and the counts."""
+    scopes = {"": result}  # By the suffix of the name.
     if len(result["domains"]) > 1:
-        rewards |= {f"reward/{domain}": metrics["reward"] for domain, metrics in result["domains"].items()}
+        scopes |= {f"/{domain}": metrics for domain, metrics in result["domains"].items()}
+    rewards = {f"reward{suffix}": metrics["reward"] for suffix, metrics in scopes.items()}
+    for key, prefix in (("parts", "reward_part/"), ("pass_at", "pass@")):
+        for suffix, metrics in scopes.items():
+            rewards |= {f"{prefix}{name}{suffix}": value for name, value in metrics[key].items()}
     fields = {"step": result["step"]}
     for name, reward in rewards.items():
         fields[name] = "none: no verifier scored it" if reward is None else f"{reward:.4f}"

@@ -19,7 +19,6 @@ from k3train.posttrain.rl.prompt_sampler import PromptRef
 from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
 
 _MOST_PARTS = 64  # The number of named parts that get a table, and so a curve. They are the first by name.
-summed = total  # The name under which `packing` imports it.
 
 
 def first_of_any_rank(mesh: Mesh, own: Any) -> Any:
