@@ -3,10 +3,12 @@
 import contextlib
 import os
 import signal
+import socket
 import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 import requests
 
 from tests.support.services import ROOT, answers, free_ports, running, wait_for
@@ -14,6 +16,9 @@ from tests.support.services import ROOT, answers, free_ports, running, wait_for
 KEY = "a-key-for-the-engine"
 # What takes the place of `vllm` in a command. It needs `ROOT` on PYTHONPATH, or as the working directory.
 STAND_IN = [sys.executable, "-m", "tests.support.vllm_stand_in"]
+_VLLM_PYTHON = ROOT / ".venv/vllm/bin/python"
+# For a test that runs on both. make test-peers selects the second by its id.
+ENGINES = ["stand-in", pytest.param("real-vllm", marks=pytest.mark.peers)]
 # What a run needs of a server that the user starts, and what keeps that server from reporting to anyone.
 FLAGS = [
     "--enable-scale-out",
@@ -28,6 +33,15 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
 }
+
+
+def command_of(engine):
+    """Returns what takes the place of `vllm` for one of `ENGINES`."""
+    if engine == "stand-in":
+        return STAND_IN
+    if not _VLLM_PYTHON.exists() or [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.fail("the real vLLM needs .venv/vllm and a network namespace of its own: run make test-peers")
+    return [str(_VLLM_PYTHON), "-m", "tests.support.real_vllm"]
 
 
 class Server:
@@ -70,8 +84,9 @@ def serving(folder, *flags, key=KEY, port=None, command=STAND_IN, environment=No
     variables = os.environ | ENVIRONMENT | ({"VLLM_API_KEY": key} if key else {}) | (environment or {})
     words = [*command, "serve", folder, "--host=127.0.0.1", f"--port={port}", *FLAGS, *flags]
     with (
-        tempfile.NamedTemporaryFile(prefix="engine-", suffix=".log") as log,
-        running(words, env=variables, cwd=ROOT, stdout=log, stderr=log) as process,
+        tempfile.TemporaryDirectory(prefix="engine-", ignore_cleanup_errors=True) as scratch,
+        open(f"{scratch}/server.log", "wb") as log,
+        running(words, env=variables | {"TMPDIR": scratch}, cwd=ROOT, stdout=log, stderr=log) as process,
     ):
         server = Server(port, key, process, Path(log.name))
         if wait:

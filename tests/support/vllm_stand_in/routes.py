@@ -103,8 +103,8 @@ class Routes:
             return _error(
                 400, f"The prompt (length {len(prompt)}) leaves no room in the maximum model length {longest}"
             )
-        if min(prompt) < 0 or max(prompt) >= self._scheduler.config.vocab_size:
-            return _error(400, f"Token id {max(prompt)} is out of vocabulary")
+        if min(prompt) < 0:  # Without a tokenizer vLLM checks no upper bound, and an id above it ends the server.
+            return _error(400, "token_ids must not contain negative values")
         if body["sampling_params"].get("max_tokens") == 0:
             return _error(400, "max_tokens must be at least 1, got 0.")
         if unknown := [key for key in ("stream", "features", "content_parts") if body.get(key)]:
