@@ -74,6 +74,9 @@ def generate(
     ] = None,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     dtype: Annotated[Precision | None, Option(help="By default, the run's or the folder's.")] = None,
+    engine: Annotated[
+        str | None, Option(metavar="URL", help="A vLLM server that has SOURCE's weights, and samples in its place.")
+    ] = None,
     tokenizer: Annotated[str | None, Option(help="For a model that has none beside it.")] = None,
     split_pattern: Annotated[str | None, Option(help="For a tiktoken file. By default, K3's.")] = None,
     max_patches: Annotated[int, Option(min=4, max=65536, help="Shrink larger images to this many patches.")] = 65536,
@@ -91,7 +94,9 @@ def generate(
         raise InputError("give the prompt once: as PROMPT or with --prompt")
     if effort and think is False:
         raise InputError("--effort says how much to think, so it cannot go with --no-think")
-    model = ModelSource(source, step, warn, draft_tokens, device=device, dtype=dtype, qat=qat)
+    if engine is not None and (device != "auto" or dtype or qat is not None or draft_tokens is not None):
+        raise InputError("--device, --dtype, --qat and --draft-tokens are for this process, not for --engine")
+    model = ModelSource(source, step, warn, draft_tokens, device=device, dtype=dtype, qat=qat, engine=engine)
     text = prompt_option if prompt is None else prompt
     if text == "-" or (text is None and not (messages or image)):
         text = _read_stdin()

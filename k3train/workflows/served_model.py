@@ -69,8 +69,7 @@ class ServedModel:
         """Returns the adapter to ask for, if any. Raises `InputError` unless the server has the source's weights."""
         version = server.status.version
         if version == self._state.get("engine_version"):  # The run itself has sent them.
-            adapters = [model.get("id") for model in server.models if model.get("parent")]
-            return adapters[-1] if adapters else None
+            return version if self._source.lora else None  # It names an adapter after its version.
         folder = Path(str(server.models[0].get("root")))
         if version != _FIRST_VERSION:
             served = f"the weights that a run has sent it ({version})"
