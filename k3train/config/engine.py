@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from k3train.config.engine_options import command_words, option_words
 from k3train.config.fields import Count, Line, Positive, PositiveReal, Section, Share, listed
 
 _KEY_FIX = "Export the key, and give rl.engine.key_variable the name of its variable"
@@ -20,6 +21,20 @@ class EngineConfig(Section):
     """The running vLLM servers that [do the sampling](engines.md), such as `http://host:8000`: one for each replica."""
     key_variable: Line = "VLLM_API_KEY"
     """The environment variable that holds their key."""
+    replicas: Count = 0
+    """In place of `urls`: how many servers [the job starts itself](engine-servers.md), and keeps alive."""
+    nodes: Positive = 1
+    """The nodes of one replica. `k3 submit` asks for them beside `slurm.nodes`."""
+    tp: Positive | None = None
+    """vLLM's tensor parallelism. By default a node's GPUs, and 1 under `k3 train`. The rest of a replica's GPUs are
+    data-parallel, and share the experts.
+    """
+    pp: Positive = 1
+    """vLLM's pipeline parallelism."""
+    command: tuple[str, ...] = ("vllm",)
+    """What stands for `vllm`, such as `/opt/vllm/bin/vllm` or `apptainer exec --nv vllm.sif vllm`."""
+    options: tuple[str, ...] = ()
+    """More options of `vllm serve`, such as `[--gpu-memory-utilization=0.9]`. They are saved with the run."""
     max_staleness: Count | None = None
     """No token is trained on more than this many updates after it was sampled. From 1, sampling runs on while the
     trainer steps. By default it does not, and a partial rollout may grow to any age.
@@ -58,6 +73,8 @@ class EngineConfig(Section):
             raise ValueError(f"rl.engine.key_variable is not the name of a variable, in capitals. {_KEY_FIX}")
         if isinstance(folder := value.get("weights_dir"), str) and not folder.startswith("/"):
             raise ValueError("rl.engine.weights_dir must be an absolute path on a file system that the engines share")
+        readers = {"command": command_words, "options": option_words}
+        value = value | {key: read(value[key]) for key, read in readers.items() if key in value}
         if "urls" not in value:
             return value
         urls = [server_url(url, "rl.engine.urls") for url in listed(value["urls"])]
@@ -65,10 +82,19 @@ class EngineConfig(Section):
             raise ValueError(f"rl.engine.urls has {repeated} twice")
         return value | {"urls": urls}
 
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if self.urls and self.replicas:
+            raise ValueError(
+                f"rl.engine.replicas={self.replicas} starts servers, and rl.engine.urls names running ones. "
+                "Set rl.engine.replicas=0, or rl.engine.urls=[]"
+            )
+        return self
+
     @property
     def enabled(self) -> bool:
         """Whether engines do the sampling."""
-        return bool(self.urls)
+        return bool(self.urls or self.replicas)
 
 
 def server_url(url: Any, name: str) -> str:

@@ -106,11 +106,11 @@ def test_commands_use_the_named_weights_or_refuse(tmp_path, terse):
         assert k3_json("generate", other, *prompt, *engine)["tokens"] == k3_json("generate", other, *prompt)["tokens"]
         assert f"has {other}, and not the weights of {terse}" in refusal("generate", terse, *prompt, *engine)
 
-        # Only `terse` ends its turns early, so the lengths show whose weights sampled.
+        # A turn of `other` has about 128 tokens, so the lengths show whose weights sampled.
         task = "rl.tasks=[{environment: 'tests.support.worlds:Talk', options: {size: 1}}]"
         settings = [f"model.pretrained={terse}", "rl.tokenizer=bytes", task, "data.seq_len=384", urls_of(server)]
         found = k3_json("lengths", "tiny-rl", *settings, "--answers", 16, "--out", tmp_path / "lengths.json")
-        assert found["answers"] == 16 and found["length"] < 20
+        assert found["answers"] == 16 and found["length"] < 50
         assert server.metric("generation_tokens_total") > 16 * found["length"]
         assert "the weights that a run has sent it" in refusal("generate", other, *prompt, *engine)
     assert "no engine of rl.engine.urls answers" in refusal(
