@@ -1,6 +1,12 @@
-"""Checks the engines to which ``k3 eval`` or ``k3 lengths`` is about to send a model's weights."""
+"""Prepares ``k3 eval`` or ``k3 lengths`` to send a model's weights to running engines."""
 
 from __future__ import annotations
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from k3train.config import Config
 from k3train.config.loader import from_dict
@@ -12,10 +18,33 @@ from k3train.rundir import RunDir
 from k3train.rundir.lease import latest_attempt
 
 
-def check_free_engines(config: Config) -> None:
-    """Refuses engines of which none answers, and those whose weights someone else is using."""
-    if not config.rl.engine.urls:
+@contextmanager
+def borrowed_engines(config: Config) -> Iterator[Config]:
+    """Checks the servers of ``rl.engine.urls``, and gives a config whose weights go through a folder of their own.
+
+    The run's folder may be in use, or not be writable.
+    """
+    settings = config.rl.engine
+    if not settings.urls:
+        yield config
         return
+    _check_free(config)
+    folder = os.path.join(settings.weights_dir or os.getcwd(), f"k3-weights-{secrets.token_hex(4)}")
+    try:
+        os.makedirs(folder)
+    except OSError as error:
+        raise InputError(
+            f"the weights for the engines cannot be written in {os.path.dirname(folder)}: {error.strerror}. "
+            "Name a folder that they can read in rl.engine.weights_dir."
+        ) from None
+    try:
+        yield config.replace(rl={"engine": settings.model_copy(update={"weights_dir": folder})})
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _check_free(config: Config) -> None:
+    """Refuses engines of which none answers, and those whose weights someone else is using."""
     servers = inspect_engines(config)
     if all(isinstance(server, EngineError) for server in servers.values()):
         reasons = some((f"{url}: {error}" for url, error in servers.items()), 3)

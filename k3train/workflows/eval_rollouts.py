@@ -22,7 +22,7 @@ from k3train.orchestrator.pretrained_source import pretrained_if_readable
 from k3train.posttrain.checks import check_tasks
 from k3train.posttrain.rl.reference_lengths import read_lengths, write_lengths
 from k3train.storage import StoragePath, locate
-from k3train.workflows.borrowed_engines import check_free_engines
+from k3train.workflows.borrowed_engines import borrowed_engines
 from k3train.workflows.evaluation_source import run_on_ranks
 from k3train.workflows.rollout_stats import ResumableRolloutStats, RolloutStats, ScoreStats, remove_saved_stats
 
@@ -48,14 +48,14 @@ def _sample(config: Config, make_stats: Callable[[], Stats], task: SampleRollout
     if not job_env.leads:
         run_on_ranks(config, job_env, task)
         return None
-    check_free_engines(config)
     stats = make_stats()
     if stats.done:
         _say(f"going on after {stats.done:,} of {stats.problems:,} problems")
-    try:
-        run_on_ranks(config, job_env, replace(task, done=stats.done), stats.add_event)
-    finally:
-        stats.save()
+    with borrowed_engines(config) as config:
+        try:
+            run_on_ranks(config, job_env, replace(task, done=stats.done), stats.add_event)
+        finally:
+            stats.save()
     total = stats.total
     if not total["answers"]:
         raise K3Error(f"all {total['failed']} answers failed. The first: {stats.fault}")

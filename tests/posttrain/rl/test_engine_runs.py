@@ -96,6 +96,8 @@ def test_tiny_rl_learns_through_a_killed_engine(tmp_path, monkeypatch):
         prompt = "generate", run, "372>", "--max-new-tokens", 5
         assert k3_json(*prompt, "--engine", steady.url)["tokens"] == k3_json(*prompt)["tokens"]
         assert "not the weights of" in refusal(*prompt, "--step", 160, "--engine", steady.url)
+        scored = k3_json("eval", run, "--sequences", 200, urls_of(steady), f"rl.engine.weights_dir={tmp_path}")
+        assert scored["reward"] == pytest.approx(lines[-1]["val_reward"], abs=0.02)
 
 
 def test_commands_use_the_named_weights_or_refuse(tmp_path, terse):
@@ -109,9 +111,11 @@ def test_commands_use_the_named_weights_or_refuse(tmp_path, terse):
         # A turn of `other` has about 128 tokens, so the lengths show whose weights sampled.
         task = "rl.tasks=[{environment: 'tests.support.worlds:Talk', options: {size: 1}}]"
         settings = [f"model.pretrained={terse}", "rl.tokenizer=bytes", task, "data.seq_len=384", urls_of(server)]
+        settings.append(f"rl.engine.weights_dir={tmp_path}")
         found = k3_json("lengths", "tiny-rl", *settings, "--answers", 16, "--out", tmp_path / "lengths.json")
         assert found["answers"] == 16 and found["length"] < 50
         assert server.metric("generation_tokens_total") > 16 * found["length"]
+        assert not list(tmp_path.glob("k3-weights-*"))
         assert "the weights that a run has sent it" in refusal("generate", other, *prompt, *engine)
     assert "no engine of rl.engine.urls answers" in refusal(
         "lengths", "tiny-rl", *settings, "--out", tmp_path / "2.json"
