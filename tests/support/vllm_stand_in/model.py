@@ -60,8 +60,8 @@ class BatchedModel:
         self._forward = ChunkedForward(model, cache)
 
     @torch.no_grad()
-    def read(self, chunks):
-        """Advances each cache slot by its ids.
+    def read(self, chunks, images=None):
+        """Advances each cache slot by its ids. `images` has those of each slot's prompt.
 
         Returns for each slot the head's inputs [tokens, d] and the experts [tokens, layers, k], which are zeros in a
         dense layer.
@@ -76,12 +76,22 @@ class BatchedModel:
             for module in layer.children()
             if isinstance(module, LatentMoE)
         ]
-        blocks = self._forward.read(ordered, self._forward.embed(ordered))
+        blocks = self._forward.read(ordered, self._embed(ordered, images or {}))
         for hook in hooks:
             hook.remove()
         hidden = model.readout(tuple(x[0] for x in blocks))[1]
         spans = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(lengths, initial=0)))
         return {slot: (hidden[span], experts[span]) for slot, span in zip(ordered, spans, strict=True)}
+
+    def _embed(self, chunks, images):
+        embeddings = self._forward.embed(chunks)
+        for slot, rows in zip(chunks, embeddings[0].split([len(ids) for ids in chunks.values()]), strict=True):
+            for image in images.get(slot, ()):
+                indices = image.offset - slot.length + torch.arange(image.grid[1] * image.grid[2] // 4)
+                inside = (indices >= 0) & (indices < len(rows))
+                if inside.any():
+                    rows[indices[inside]] = self._model.vision(image.pixel_values, [image.grid])[inside]
+        return embeddings
 
     @torch.no_grad()
     def logits(self, hidden):

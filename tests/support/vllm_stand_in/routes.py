@@ -14,6 +14,8 @@ import torch
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 
+from tests.support.vllm_stand_in.images import images_in
+
 # vLLM's own key guards only these. Every other route obeys anyone.
 GUARDED_PREFIXES = ("/v1", "/v2", "/inference", "/cohere")
 
@@ -107,7 +109,7 @@ class Routes:
             return _error(400, "token_ids must not contain negative values")
         if body["sampling_params"].get("max_tokens") == 0:
             return _error(400, "max_tokens must be at least 1, got 0.")
-        if unknown := [key for key in ("stream", "features", "content_parts") if body.get(key)]:
+        if unknown := [key for key in ("stream", "content_parts") if body.get(key)]:
             return _error(400, f"the stand-in does not implement {unknown[0]}")
         return None
 
@@ -120,6 +122,8 @@ class Routes:
         prompt = body["token_ids"]
         adapter = self._adapters.get(body.get("model"))
         sequences = self._scheduler.submit(request_id, prompt, body["sampling_params"], adapter, body.get("cache_salt"))
+        for sequence in sequences:
+            sequence.images = images_in(body.get("features"))
         finished = asyncio.gather(*(each.done for each in sequences))
         disconnected = asyncio.ensure_future(request.receive())
         await asyncio.wait([finished, disconnected], return_when=asyncio.FIRST_COMPLETED)

@@ -35,6 +35,12 @@ class Sequence:
     experts: list = field(default_factory=list)  # [tokens, layers, k] for each chunk that has been read.
     cached_tokens: int = 0
     slot: object = None
+    images: list = field(default_factory=list)
+
+    def prefix_key(self, length):
+        """Returns the prefix cache's key for the first `length` tokens. It knows an image only by its hash."""
+        hashes = [image.hash for image in self.images if image.offset < length]
+        return (self.adapter, self.salt, *hashes, *(self.prompt + self.tokens)[:length])
 
 
 class Scheduler:
@@ -158,7 +164,7 @@ class Scheduler:
         ids = sequence.prompt + sequence.tokens
         self.prefix_queries += len(ids)
         for length in range(self._last_boundary(ids), 0, -self._arguments.block_size):
-            if found := self._prefixes.get((sequence.adapter, sequence.salt, *ids[:length])):
+            if found := self._prefixes.get(sequence.prefix_key(length)):
                 sequence.slot = self._cache.restore(found[0], length)
                 sequence.experts = list(found[1])
                 sequence.cached_tokens = length
@@ -179,7 +185,7 @@ class Scheduler:
             # KDA's state is known only where a chunk ends, so a prefill stops at its last block's end.
             boundary = self._last_boundary(ids)
             chunks[sequence.slot] = ids[sequence.slot.length : boundary if sequence.slot.length < boundary else None]
-        outputs = model.read(chunks)
+        outputs = model.read(chunks, {each.slot: each.images for each in sequences})
         for sequence in sequences:
             sequence.experts.append(outputs[sequence.slot][1])
             self._remember(sequence)
@@ -190,7 +196,7 @@ class Scheduler:
     def _remember(self, sequence):
         length = sequence.slot.length
         if self._arguments.enable_prefix_caching and length % self._arguments.block_size == 0:
-            key = (sequence.adapter, sequence.salt, *(sequence.prompt + sequence.tokens)[:length])
+            key = sequence.prefix_key(length)
             self._prefixes[key] = (self._cache.read(sequence.slot), list(sequence.experts))
             if len(self._prefixes) > _MOST_PREFIXES:
                 del self._prefixes[next(iter(self._prefixes))]
