@@ -24,8 +24,11 @@ _SEQUENCES = 8
 _PROMPT_TOKENS = 4
 _NEW_TOKENS = 12
 _PLAIN_IDS = 128  # The ids below this are ordinary tokens in every tokenizer.
-_FLOAT32_SHARE = 0.02
-_LOW_PRECISION_SHARE = 0.25
+# Unrelated weights differ by 1.1 spreads or more. Rounding to bfloat16 changes some choices of experts, which in a
+# random model can add up to 0.4.
+_FLOAT32_SHARE = 0.1
+_LOW_PRECISION_SHARE = 0.7
+_LARGEST_BOUND = 0.3
 _LEAST_SPREAD = 0.01
 _LEAST_CHANGE = 1e-5  # A smaller change in log-probabilities may be lost in float32.
 
@@ -103,7 +106,8 @@ class Probe:
 
     def _bound(self, trainer: np.ndarray) -> float:
         share = _FLOAT32_SHARE if served_format(self._config) == "float32" else _LOW_PRECISION_SHARE
-        return self._config.rl.engine.probe_tolerance or share * max(float(trainer.std()), _LEAST_SPREAD)
+        spread = max(float(trainer.std()), _LEAST_SPREAD)
+        return self._config.rl.engine.probe_tolerance or min(share * spread, _LARGEST_BOUND)
 
     def _advice(self) -> str:
         model = "this run's base" if self._config.lora else "a model of this run's sizes"
@@ -125,12 +129,13 @@ def _check_arrival(url: str, before: _Outcome, now: _Outcome) -> None:
     """
     if now.sequences != before.sequences:
         return
-    trainer_change = _mean_gap(now.trainer, before.trainer)
+    # The median, since one other choice of experts could move the trainer's mean and not the engine's.
+    trainer_change = float(np.median(np.abs(now.trainer - before.trainer)))
     engine_change = _mean_gap(now.engine, before.engine)
     is_visible = trainer_change > max(_LEAST_CHANGE, _mean_gap(before.engine, before.trainer) / 2)
     if is_visible and engine_change < trainer_change / 20:
         raise K3Error(
             f"the engine at {url} has not taken the new weights, though it reported no error: the update changed the "
-            f"trainer's log-probabilities by {trainer_change:.3g} on average, and the engine's by {engine_change:.3g}. "
+            f"trainer's log-probabilities by about {trainer_change:.3g}, and the engine's by {engine_change:.3g}. "
             "Read its log."
         )

@@ -6,6 +6,7 @@ it has its config file. The engines that the job starts also need a *start folde
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import xxhash
 
+from k3train.checkpoint.store.base import base_path
 from k3train.config import Config, hf_config
 from k3train.config.lora_checks import has_mxfp4_experts
 from k3train.errors import InputError
@@ -41,23 +43,25 @@ class WeightFolders:
 
     def start_folder(self) -> Path | None:
         """Returns the folder on which the job's engines start, or None until the ranks have written it."""
-        return self._servable_pretrained() or (self.own_start_folder if _is_complete(self.own_start_folder) else None)
+        return self._servable_pretrained or (self.own_start_folder if _is_complete(self.own_start_folder) else None)
 
+    @functools.cached_property
     def _servable_pretrained(self) -> Path | None:
-        """Returns ``model.pretrained`` if it is a local Hugging Face folder of this model, in the served format."""
+        """Returns ``model.pretrained`` or LoRA's base, if that is a local export of this model as it is served."""
         model = self._config.model
-        if not (model.pretrained and os.path.isfile(os.path.join(model.pretrained, "config.json"))):
-            return None
-        folder = locate(model.pretrained)
         with suppress(InputError, OSError):
+            path = base_path(self._config) if self._config.lora else model.pretrained
+            if not (path and os.path.isfile(os.path.join(path, "config.json"))):
+                return None
+            folder = locate(path)
             dtype = (folder / "config.json").read_json().get("dtype")
-            stored_format = "mxfp4" if has_mxfp4_experts(model.pretrained) else dtype
+            stored_format = "mxfp4" if has_mxfp4_experts(path) else dtype
             stored, wanted = (
                 hf_config.config_json(each.without_mtp, "", mxfp4=False, origin={})
                 for each in (hf_config.read_config(folder), model)
             )
             if stored_format == served_format(self._config) and stored == wanted:
-                return Path(os.path.abspath(model.pretrained))
+                return Path(os.path.abspath(path))
         return None
 
     def versions(self) -> list[Path]:
