@@ -133,6 +133,7 @@ def report_training(result: Trained) -> None:
 def report_submission(result: Submitted | SubmitOutput) -> None:
     """Prints the job's size and how to watch it; or, after a dry run, its batch script."""
     from k3train.api import SubmitOutput
+    from k3train.config.engine_layout import engine_nodes
 
     if isinstance(result, SubmitOutput):
         print(result.text, end="")
@@ -142,7 +143,8 @@ def report_submission(result: Submitted | SubmitOutput) -> None:
     hardware = f"{result.gpus_per_node} GPUs a node" if result.gpus_per_node else "CPUs"
     size = f"{slurm.nodes} x {result.ranks_per_node}"
     spares = f", with {slurm.spare_nodes} to spare" if slurm.spare_nodes else ""
+    engines = f", {engine_nodes(result.config)} more nodes for engines" if engine_nodes(result.config) else ""
     limit = f"{slurm.time} min" if slurm.time.isdigit() else slurm.time
     curves = "ui" if result.config.mlflow.enabled else "report"
-    say(f"submitted job {result.job_id}: {size} ranks on {hardware}{spares}, limit {limit}")
+    say(f"submitted job {result.job_id}: {size} ranks on {hardware}{engines}{spares}, limit {limit}")
     say(f"To watch it: k3 status {run}; k3 logs {run}; k3 {curves} {run}")

@@ -8,6 +8,7 @@ from contextlib import suppress
 from k3train.checkpoint.store.resume_checks import check_continues, check_same_tokenizer
 from k3train.config import Config
 from k3train.config.deferred import MARKER, texts_in
+from k3train.config.engine_layout import engine_nodes, started_replicas
 from k3train.config.parallel_checks import check_layout, fit_to_ranks, world_size
 from k3train.config.private import SHELL_KEYS, lies_under
 from k3train.config.secrets import without_credentials
@@ -17,9 +18,11 @@ from k3train.errors import InputError, some
 from k3train.launch.activity import RunActivity
 from k3train.launch.benchmarks.job_config import check_side_job
 from k3train.launch.config_warnings import config_warnings_for
+from k3train.launch.engines.checks import check_on_this_machine, check_servers
 from k3train.launch.memory_check import check_fit
 from k3train.launch.slurm import user_code
 from k3train.launch.slurm.code_snapshot import CodeSnapshot
+from k3train.launch.slurm.resources import node_gpus
 from k3train.launch.supervisor.sidecars import check_mlflow_and_webhook
 from k3train.launch.supervisor.topology import split_groups
 from k3train.launch.validate import check_run
@@ -54,6 +57,8 @@ def fit_to_job(old: Config, new: Config) -> Config:
     """Returns `new` with the ``parallel.dp`` that uses the job's ranks. Raises `NeedsNewJob` if it needs another."""
     if fixed := [key for key in changed_keys(old, new) if key.startswith(_FIXED_KEYS)]:
         raise NeedsNewJob(f"a job cannot change {some(fixed)}")
+    if (started_replicas(old), engine_nodes(old)) != (started_replicas(new), engine_nodes(new)):
+        raise NeedsNewJob("a job cannot change rl.engine.replicas or rl.engine.nodes")
     uri = new.mlflow.uri
     if uri and new.was_typed("mlflow.uri") and uri != without_credentials(uri):
         raise NeedsNewJob("a password in mlflow.uri reaches a job only through its environment")
@@ -78,6 +83,10 @@ def check_change(old: Config, new: Config, now: RunActivity, *, gpu: str | None,
         warnings += _check_as_resume(new)
     if any(key.startswith("benchmarks.") for key in keys):
         check_side_job(new, on_slurm=now.job is not None)
+    if not now.job:
+        check_on_this_machine(new, world_size(new))
+    elif started_replicas(new):
+        check_servers(new, node_gpus(_without_unknown_options(new)))
     warnings += config_warnings_for(new)
     if now.job:
         ranks = world_size(new) // new.slurm.nodes

@@ -242,6 +242,8 @@ def _alert_topic(event: Event) -> str | None:
             return "stall" if event.fault_class == "hang" else "failure"
         case events.Failed() | events.Divergence() | events.RequeueFailed() | events.JobHeld() | events.JobRevived():
             return "failure"
+        case events.EngineFailed(action="give_up" | "wait"):
+            return "failure"
         case events.Spike() | events.RolledBack(automatic=True) | events.RollbackFailed():
             return "spike"
         case events.Finished():

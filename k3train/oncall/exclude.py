@@ -125,7 +125,7 @@ def _parse_nodes(words: Sequence[str]) -> list[str]:
 
 def _check_partition(run: RunDir, run_status: dict[str, Any], nodes: Sequence[str]) -> None:
     """Raises `InputError` if the job's partition lacks one of the nodes, or would have too few without them."""
-    slurm = last_known_config(run).slurm
+    slurm = exclusion.whole_job(last_known_config(run))
     job = client.job_state(run_status["job_id"])
     known = client.nodes_in_service((job and job.partition) or slurm.partition)
     if not known:  # Slurm cannot be asked.
@@ -137,7 +137,7 @@ def _check_partition(run: RunDir, run_status: dict[str, Any], nodes: Sequence[st
     left = len(known.keys() - excluded)
     if left < slurm.nodes:
         raise InputError(
-            f"without {some(nodes)}, the partition has {left} nodes for a job that needs slurm.nodes={slurm.nodes}. "
+            f"without {some(nodes)}, the partition has {left} nodes for a job that needs {slurm.nodes}. "
             "Let another node back in with --remove, or stop the run and resume it on fewer."
         )
 
@@ -147,7 +147,7 @@ def _tell_job(run: RunDir, run_status: dict[str, Any]) -> str:
     if likely_job(run) is None:
         return "local"
     if run_status["state"] == "queued":
-        slurm = last_known_config(run).slurm
+        slurm = exclusion.whole_job(last_known_config(run))
         with suppress(K3Error):  # If this fails and the job gets the node, it still does not train on it.
             job = client.job_state(run_status["job_id"]) if current_job(run) else None
             if job and job.is_waiting:

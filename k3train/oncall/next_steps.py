@@ -103,7 +103,7 @@ def advice_for_failure(
     if kind in (FailureKind.STORAGE, FailureKind.STORAGE_OUTAGE):
         disk = {"purpose": "See whether the disk is full", "command": shlex.join(["df", "-h", str(run)])}
         return [disk, advise(run, "Once the storage is mended, go on", "resume")]
-    if kind in (FailureKind.BAD_INPUT, FailureKind.CRASH):
+    if kind in (FailureKind.BAD_INPUT, FailureKind.CRASH, FailureKind.ENGINE):
         return [advise(run, "Mend what the error names, then go on", "resume")]
     if kind == FailureKind.TIME_LIMIT:
         return [advise(run, "With a longer slurm.time or slurm.signal_seconds added, go on", "resume")]

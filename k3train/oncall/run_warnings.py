@@ -41,6 +41,7 @@ _REPORTED_EVENTS = (
     events.UploadAbandoned,
     events.Recurring,
     events.RolloutsRestarted,
+    events.EngineFailed,
     events.AlertFailed,
     events.SinkFailed,
     events.JobRevived,

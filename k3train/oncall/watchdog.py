@@ -166,7 +166,7 @@ class Watchdog:
 
     def _queue_again(self, now: JobState, avoid: str | None) -> str:
         """Requeues the job, off the node `avoid`. Returns its id, which is a new one if Slurm has forgotten the old."""
-        slurm = self._config.slurm
+        slurm = exclusion.whole_job(self._config)
         if now.state == "GONE":
             return Submission(planned_config(self._run), Intent.RESUME).submit(print)
         if not exclusion.requeue(self._run, slurm, self._job, now.restarts, now.cpus, avoid, even_if_failed=True):

@@ -29,6 +29,7 @@ from k3train.launch.common.messages import (
     CheckLink,
     CheckStorage,
     DumpStacks,
+    EngineAddresses,
     FaultReport,
     HaltRanks,
     NodeReady,
@@ -43,6 +44,7 @@ from k3train.launch.common.messages import (
 )
 from k3train.launch.common.rpc import HEARTBEAT_SECONDS, SupervisorAddress, readable, try_reconnect
 from k3train.network.addresses import LOOPBACK, listen
+from k3train.posttrain.engines.addresses import JOB_ENGINES
 
 _POLL_SECONDS = 0.2
 _PREFLIGHT_TRIES = 3
@@ -126,6 +128,8 @@ class Agent:
                     self._is_preflight_due = True
             case DumpStacks() | SaveAndExit():
                 self._requests.append(message)
+            case EngineAddresses():
+                JOB_ENGINES.urls = message.urls  # For ranks that are forked later.
             case StopSignal():
                 self._context.signals.append(message.number)
             case Shutdown():
@@ -137,6 +141,8 @@ class Agent:
         readable([supervisor, *(workers.sources() if workers else ())], _POLL_SECONDS)
         for message in supervisor.receive():
             self._handle(message)
+            if workers and isinstance(message, EngineAddresses):
+                workers.send(message)
         if self._context.signals and not self._has_reported_signal:
             self._has_reported_signal = True
             supervisor.send(StopSignal(self._context.signals[0]))

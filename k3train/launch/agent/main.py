@@ -73,7 +73,9 @@ def main(name: str = "", local_rank: str = "0", ranks_on_node: str = "") -> int:
     context.compile_caches = use_local_caches()
 
     from k3train.config.loader import from_dict
+    from k3train.posttrain.engines.addresses import JOB_ENGINES, key_of_job
 
+    JOB_ENGINES.key = key_of_job(supervisor_address.token)
     config = from_dict(setup.config)
     _set_threads(config, context, int(ranks_on_node or context.ranks))
     gc.disable()  # Imports leave little garbage, and searching for it is a sixth of their time.

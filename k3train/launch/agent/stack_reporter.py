@@ -1,7 +1,8 @@
 """A thread in each rank that answers the agent's requests for the rank's stacks, GPU state and collectives.
 
 It holds the GIL while it reads the stacks, so it cannot crash a healthy rank, as faulthandler's signal could. This is
-the one place that reads torch's flight recorder, its log of recent collectives.
+the one place that reads torch's flight recorder, its log of recent collectives. As the rank's only reader of the
+agent's messages, it also takes the engines' addresses.
 """
 
 from __future__ import annotations
@@ -18,10 +19,18 @@ from typing import Any
 
 from k3train.launch.agent.error_messages import summary_of
 from k3train.launch.agent.gpu_state import ask_driver, gpu_state, has_gpu
-from k3train.launch.common.messages import DumpDone, DumpRankStack, RankCollectives, RankGpuState, RankStack
+from k3train.launch.common.messages import (
+    DumpDone,
+    DumpRankStack,
+    EngineAddresses,
+    RankCollectives,
+    RankGpuState,
+    RankStack,
+)
 from k3train.launch.common.rpc import Connection
 from k3train.launch.common.stacks import GpuState
 from k3train.parallel.overlap.turns import thread_with_turn
+from k3train.posttrain.engines.addresses import JOB_ENGINES
 
 _MOST_FRAMES = 100
 _KEPT_COLLECTIVES = 200
@@ -38,6 +47,8 @@ def _serve(agent: Connection, rank: int) -> None:
         for message in agent.receive(3600):
             if isinstance(message, DumpRankStack):
                 _answer(agent, rank, message)
+            elif isinstance(message, EngineAddresses):
+                JOB_ENGINES.urls = message.urls
 
 
 def _answer(agent: Connection, rank: int, request: DumpRankStack) -> None:

@@ -37,6 +37,7 @@ from k3train.launch.common.messages import (
     RankCollectives,
     RankGpuState,
     RankStack,
+    RpcMessage,
     SetDeadline,
 )
 from k3train.launch.common.rpc import Connection, SuspendAwareClock, readable
@@ -160,6 +161,10 @@ class LocalWorkers:
     def sources(self) -> list[Any]:
         """Returns what to wait on with `readable`: the ranks' connections, standard errors and exits."""
         return [source for rank in self._living() for source in (rank.connection, rank.errors, rank.process.sentinel)]
+
+    def send(self, message: RpcMessage) -> None:
+        for rank in self._living():
+            rank.connection.send(message)
 
     def signal(self, number: int) -> None:
         for rank in self._living():

@@ -35,6 +35,7 @@ class FailureKind(StrEnum):
     BAD_INPUT = "bad_input"
     NOT_FINITE = "not_finite"
     STORAGE_OUTAGE = "storage_outage"
+    ENGINE = "engine"  # All engines that the job starts have been given up.
     NODE = "node"
     GPU = "gpu"
     OUT_OF_MEMORY = "out_of_memory"
@@ -93,7 +94,9 @@ _BY_TEXT = {
     ),
     FailureKind.NETWORK: r"(?i)nccl|gloo|TCPStore|connection (closed|reset|refused)|broken pipe|socket time ?out",
 }
+NO_ENGINE = "NoEngine"  # Stands in a fault's `types`.
 _BY_TYPE = {
+    NO_ENGINE: FailureKind.ENGINE,
     "RollingBack": FailureKind.SPIKE,
     "NotFinite": FailureKind.NOT_FINITE,
     "StorageOutage": FailureKind.STORAGE_OUTAGE,

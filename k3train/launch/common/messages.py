@@ -243,6 +243,58 @@ class RunDirMissing(RpcMessage):
     """Tells `slurm.supervisor_monitor` that the batch host, where the supervisor runs, has lost the run directory."""
 
 
+@dataclass(frozen=True)
+class EngineAddresses(RpcMessage):
+    """Where the job's own engines serve now, or None for a replica that is not up. An agent passes it to its ranks."""
+
+    urls: list[str | None]
+
+
+# Between the supervisor and an engine agent, which also gets `Setup` and `Shutdown`.
+
+
+@dataclass(frozen=True)
+class EnginePorts(RpcMessage):
+    """The node's address, and the free ports that its server would open as the first node of its replica."""
+
+    host: str
+    http_port: int
+    master_port: int  # For the process group of a replica that spans nodes.
+    rpc_port: int  # For its data-parallel ranks.
+
+    @property
+    def url(self) -> str:
+        return f"http://[{self.host}]:{self.http_port}" if ":" in self.host else f"http://{self.host}:{self.http_port}"
+
+
+@dataclass(frozen=True)
+class StartEngine(RpcMessage):
+    """Start this node's server. `head` is the replica's first node."""
+
+    head: EnginePorts
+    node_rank: int
+    node_gpus: int  # The GPUs of a node that the replica fills, or 0.
+    devices: str  # Its CUDA_VISIBLE_DEVICES, if it shares the machine.
+    log: str
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        fields["head"] = _from_tagged(fields["head"])
+        return cls(**fields)
+
+
+@dataclass(frozen=True)
+class EngineUp(RpcMessage):
+    """The replica's server answers, and refuses callers without its key."""
+
+
+@dataclass(frozen=True)
+class EngineFault(RpcMessage):
+    """The node's server has ended, or hangs. `reason` is worded to follow the replica's name."""
+
+    reason: str
+
+
 # From a rank, through its agent, to the supervisor.
 
 

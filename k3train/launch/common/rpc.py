@@ -22,12 +22,18 @@ from k3train.network.handshake import ClientHandshake
 
 # Holds the supervisor's address and token. They are in the environment because any user can read a command line.
 SUPERVISOR_VARIABLE = "K3_SUPERVISOR"
-MONITOR_PREFIX = "monitor "  # How `slurm.supervisor_monitor` begins its name. All other callers are agents.
+MONITOR_PREFIX = "monitor "  # How `slurm.supervisor_monitor` begins its name.
+ENGINE_PREFIX = "engine "  # The same for `engines.agent`. All other callers are the nodes' agents.
 HEARTBEAT_SECONDS = 1.0
 _RECONNECT_SECONDS = 5.0
 _UNREACHABLE = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 _DEAD_PEER_SECONDS = 60
 _BLOCK = 1 << 20
+
+
+def engine_agent_name(start: int, node: str) -> str:
+    """Returns the name by which the supervisor knows the engine agent on `node`, in one start of a replica."""
+    return f"{ENGINE_PREFIX}{start} {node}"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from k3train.config import Config
 from k3train.config.deferred import resolved
+from k3train.config.engine_layout import engine_nodes
 from k3train.config.slurm import SlurmConfig
 from k3train.launch.slurm import client
 from k3train.rundir import RunDir
@@ -28,6 +30,17 @@ class NodeExclusion:
     def exclude(self) -> str | None:
         """The value for sbatch's ``--exclude``."""
         return ",".join(filter(None, [self.user_exclude, *self.bad])) or None
+
+
+def whole_job(config: Config) -> SlurmConfig:
+    """Returns the ``slurm`` section with the engines' nodes counted in. The functions below take it in this form.
+
+    A job needs the nodes of one replica. It can do without those of the others, as without its spares.
+    """
+    slurm = config.slurm
+    engines = engine_nodes(config)
+    needed = min(engines, config.rl.engine.nodes)
+    return slurm.model_copy(update={"nodes": slurm.nodes + needed, "spare_nodes": slurm.spare_nodes + engines - needed})
 
 
 def fit(slurm: SlurmConfig, bad: Sequence[str], in_service: Mapping[str, bool]) -> tuple[int, list[str]]:

@@ -27,6 +27,7 @@ from k3train.launch.job_environment import JobEnvironment, are_this_machine, slu
 from k3train.launch.slurm import client, exclusion
 from k3train.launch.slurm.client import SlurmJobStatus
 from k3train.launch.slurm.code_snapshot import CodeSnapshot
+from k3train.launch.slurm.resources import node_gpus
 from k3train.launch.slurm.watchdog_job import FIRST_LOOK_SECONDS, WatchdogJob
 from k3train.launch.supervisor.local_launcher import LocalLauncher
 from k3train.rundir import RunDir
@@ -81,13 +82,14 @@ class SlurmLauncher(LocalLauncher):
         self.needed = slurm.nodes
         self.names = slurm_nodes()
         self.private = are_this_machine(self.names)
-        self._slurm = slurm
+        self.engine_gpus = node_gpus(config)
+        self._slurm = exclusion.whole_job(config).resolved()
         self._cpus = int(os.environ.get("SLURM_CPUS_PER_TASK", 1))
         self._batch_host = os.environ.get("SLURMD_NODENAME", self.names[0])
         self._processes = {}
         self._monitor: _Monitor | None = None
         self._address: SupervisorAddress | None = None
-        bad = exclusion.request(self._run, slurm, os.environ.get("SLURM_JOB_PARTITION")).bad
+        bad = exclusion.request(self._run, self._slurm, os.environ.get("SLURM_JOB_PARTITION")).bad
         self._unusable = dict.fromkeys(bad, "is one of the run's bad nodes")
         self._checked_at = time.monotonic()
         self._check: Future[None] | None = None
@@ -181,6 +183,15 @@ class SlurmLauncher(LocalLauncher):
             step = self._srun(agent_step(self._slurm, _fewest_cpus() or self._cpus), names, "k3train.launch.agent.main")
             self._processes |= dict.fromkeys(names, step)
         self._ensure_monitor()
+
+    def start_engine_agents(
+        self, start: int, nodes: Sequence[str], address: SupervisorAddress
+    ) -> subprocess.Popen[bytes]:
+        step = agent_step(self._slurm, _fewest_cpus() or self._cpus)
+        return self._srun(step, nodes, "k3train.launch.engines.agent", str(start))
+
+    def kill_engine_agents(self, process: subprocess.Popen[bytes]) -> None:
+        process.terminate()  # At this signal, srun has Slurm kill all processes of its step.
 
     def _ensure_monitor(self) -> None:
         """Starts the supervisor's monitor, unless one is running on a usable node.

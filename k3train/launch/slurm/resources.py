@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from k3train.config import Config
 from k3train.config.slurm import SlurmConfig
 from k3train.errors import InputError
 from k3train.launch.slurm.client import NodeKind
@@ -16,6 +17,15 @@ _MIB = 1 << 20
 _GIB = 1 << 30
 # sbatch takes only one of these.
 _MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
+
+
+def node_gpus(config: Config) -> int:
+    """Returns the GPUs that a job asks of each node."""
+    slurm = config.slurm.resolved()
+    gpus = slurm.gres_gpus or slurm.gpus_per_node
+    if gpus is None:
+        return 0 if config.train.device == "cpu" else slurm.ranks_per_node or USUAL_GPUS
+    return gpus
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from k3train.data.sources import data_warnings, named_sources, prepared
 from k3train.errors import InputError, K3Error
 from k3train.launch.activity import refuse_if_queued
 from k3train.launch.benchmarks.job_config import check_side_job
+from k3train.launch.engines.checks import check_servers, missing_command
 from k3train.launch.memory_check import node_request
 from k3train.launch.prepare_run import claiming, preparing_start
 from k3train.launch.slurm import client, exclusion, user_code
@@ -36,7 +37,7 @@ from k3train.launch.slurm.code_snapshot import CodeSnapshot
 from k3train.launch.slurm.environment import check_environment, partition_of, withheld
 from k3train.launch.slurm.job_main import run_job
 from k3train.launch.slurm.launcher import agent_step
-from k3train.launch.slurm.resources import USUAL_GPUS
+from k3train.launch.slurm.resources import node_gpus
 from k3train.launch.slurm.watchdog_job import FIRST_LOOK_SECONDS, WatchdogJob
 from k3train.launch.supervisor.sidecars import check_mlflow_and_webhook
 from k3train.launch.supervisor.topology import split_groups
@@ -99,9 +100,7 @@ def as_job(config: Config) -> tuple[Config, int, int]:
     """Returns the config fitted to the job's device and number of ranks, the GPUs per node, and the ranks per node."""
     slurm = config.slurm.resolved()
     device = config.train.device
-    gpus = slurm.gres_gpus or slurm.gpus_per_node
-    if gpus is None:
-        gpus = 0 if device == "cpu" else slurm.ranks_per_node or USUAL_GPUS
+    gpus = node_gpus(config)
     if device == "cuda" and not gpus:
         raise InputError("train.device=cuda needs slurm.gpus_per_node above 0. For CPUs, set train.device=cpu.")
     # A job that asks for GPUs uses them or fails, unless the user has said otherwise.
@@ -135,6 +134,9 @@ class Submission:
             check_mlflow_and_webhook(self.config)
             notes = check_run(self.config, intent)
         check_side_job(self.config, on_slurm=True)
+        check_servers(self.config, self.gpus)
+        if missing := missing_command(self.config):
+            self.warnings.append(f"on this machine, {missing}")
         self.previews = notes.previews
         self.warnings += notes.warnings
         self.warnings += split_groups(self.config.parallel, config.slurm.nodes, self.ranks_per_node)
@@ -171,7 +173,7 @@ class Submission:
         defaults = request.defaults()
         if "network" not in slurm.options and client.has_slingshot():
             defaults["network"] = "job_vni"  # Or an agent that is started again could not reach the others.
-        wanted = exclusion.request(self._run, slurm, partition_of(slurm))
+        wanted = exclusion.request(self._run, exclusion.whole_job(self.config).resolved(), partition_of(slurm))
         for variant in variants:
             executor = self._executor(
                 variant, request.cpus, defaults, replace(wanted, user_exclude=variant.options.get("exclude"))
@@ -185,7 +187,7 @@ class Submission:
         options = {name: value for name, value in slurm.sbatch_flags.items() if name != "cpus-per-task"} | defaults
         if wanted.exclude:
             options["exclude"] = wanted.exclude
-        if slurm.spare_nodes:
+        if exclusion.whole_job(self.config).spare_nodes:
             options["no-kill"] = True
         step = shlex.join(agent_step(slurm, cpus_per_task))
         code = f"export PYTHONPATH={shlex.quote(self._code.python_path())}${{PYTHONPATH:+:$PYTHONPATH}}"
@@ -239,6 +241,9 @@ class Submission:
                 "sbatch is not on the PATH. Submit from a Slurm login node; or train on this machine with k3 train; "
                 "or print the batch script with --dry-run."
             )
+        slurm = self.config.slurm
+        if (missing := missing_command(self.config)) and not (slurm.setup or slurm.srun_flags or slurm.python):
+            raise InputError(f"{missing}. If only the nodes have it, make it available in slurm.setup.")
         refuse_if_queued(run)
         last_attempt = wait_until_free(run, job_is_over)
         for _, path in named_sources(self.config):

@@ -82,8 +82,9 @@ def main(path: str, batch_host: str, cpus: str) -> int:
         record_bad_node(run, batch_host, fault)
     # If Slurm has taken the batch host out of a job with spares, that host still holds the job's remains, and would
     # refuse to start it again.
-    avoid = batch_host if config.slurm.spare_nodes else None
-    if exclusion.requeue(run, config.slurm, job, restarts, int(cpus), avoid, even_if_failed=True):
+    slurm = exclusion.whole_job(config)
+    avoid = batch_host if slurm.spare_nodes else None
+    if exclusion.requeue(run, slurm, job, restarts, int(cpus), avoid, even_if_failed=True):
         WatchdogJob(run, config.slurm, job).schedule(FIRST_LOOK_SECONDS)
     return 0
 

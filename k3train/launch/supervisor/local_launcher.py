@@ -76,6 +76,7 @@ class LocalLauncher:
         self.needed = job_env.world_size // job_env.ranks  # The agents that train. Any others are spares.
         self.names = [job_env.name_of(index) for index in range(self.needed)]  # In the order of their ranks.
         self.private = job_env.stays_on_this_machine()
+        self.engine_gpus = 0  # Of a node, if engines have nodes of their own.
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def known_hosts(self) -> list[str]:
@@ -124,6 +125,18 @@ class LocalLauncher:
         own = self.job_env.name
         if own in names:
             self._processes[own] = start_agent(address, self.job_env, log_file(logs))
+
+    def start_engine_agents(
+        self, start: int, nodes: Sequence[str], address: SupervisorAddress
+    ) -> subprocess.Popen[bytes]:
+        """Starts an engine agent on each node of a replica, for its start of that number."""
+        environment = {**os.environ, SUPERVISOR_VARIABLE: address.to_json()}
+        return spawn("k3train.launch.engines.agent", [str(start), *nodes], stdin=subprocess.DEVNULL, env=environment)
+
+    def kill_engine_agents(self, process: subprocess.Popen[bytes]) -> None:
+        """Kills what `start_engine_agents` has started, if it still runs. The servers die with their agents."""
+        process.kill()
+        process.wait()
 
     def may_start_again(self, name: str, *, silent: bool) -> bool:
         """Kills an agent that has gone or fallen `silent`, if possible, and returns whether another may be started."""

@@ -1,4 +1,4 @@
-"""The supervisor's view of a job's nodes: which are fit, which train, and which wait as spares.
+"""The supervisor's view of a job's nodes: which are fit, which train or run engines, and which wait as spares.
 
 Each node runs an *agent*, which forks its ranks. A node's *slot* is its position in the order of ranks, and its *route*
 is the switches above it. A node is *cut off* if the network to it is down while its agent may still be alive.
@@ -22,6 +22,7 @@ from k3train.launch.common.messages import (
     CheckLink,
     CheckStorage,
     Disconnected,
+    EngineAddresses,
     FaultReport,
     HaltRanks,
     Heartbeat,
@@ -37,7 +38,7 @@ from k3train.launch.common.messages import (
     StopSignal,
     Task,
 )
-from k3train.launch.common.rpc import MONITOR_PREFIX, SuspendAwareClock
+from k3train.launch.common.rpc import ENGINE_PREFIX, MONITOR_PREFIX, SuspendAwareClock
 from k3train.launch.common.subprocesses import require_connections
 from k3train.launch.job_environment import Route
 from k3train.launch.slurm.client import SlurmJobStatus
@@ -64,6 +65,7 @@ class _State(Enum):
     WORKING = auto()
     HALTING = auto()  # It has been told to kill its ranks.
     CHECKING = auto()  # It takes part in a check that compares nodes.
+    RESERVED = auto()  # It is left to an engine.
     UNFIT = auto()  # The job no longer uses it.
 
 
@@ -122,7 +124,7 @@ class NodePool:
         self.address = self._server.address
         self.link_timeout = link_timeout
         self.is_submitted = launcher.job_status() is not None
-        self._setup = Setup(as_message(config), launcher.ranks, launcher.private, requeues=self.is_submitted)
+        self.setup = Setup(as_message(config), launcher.ranks, launcher.private, requeues=self.is_submitted)
         self._nodes = {name: _Node(name, self._clock()) for name in launcher.names}
         self._count = Counter({_State.STARTING: len(self._nodes)})
         self._group_size = nodes_per_group(config.parallel, launcher.ranks) if self.is_submitted else 1
@@ -138,6 +140,8 @@ class NodePool:
         self._signal: int | None = None
         # Called with the faults of a hang while the ranks still hang. It returns further faults.
         self.on_hang: Callable[[Sequence[Fault]], list[Fault]] = lambda _: []
+        self.on_engine_message: Callable[[str, RpcMessage], None] = lambda *_: None  # With an engine agent's name.
+        self._engine_addresses = EngineAddresses([])
         self._drop_unusable_nodes()
         launcher.start([node.name for node in self._in_state(_State.STARTING)], self.address, logs)
 
@@ -145,10 +149,10 @@ class NodePool:
         """Has all agents use another config from the next start of their ranks. One that is away gets it on return."""
         self._settings = config.resilience
         self.link_timeout = link_timeout
-        self._setup = replace(self._setup, config=as_message(config))
+        self.setup = replace(self.setup, config=as_message(config))
         self._group_size = nodes_per_group(config.parallel, self._launcher.ranks) if self.is_submitted else 1
         for name in self._nodes:
-            self._server.send(name, self._setup)
+            self._server.send(name, self.setup)
 
     def _in_state(self, *states: _State) -> list[_Node]:
         return [node for node in self._nodes.values() if node.state in states]
@@ -169,6 +173,16 @@ class NodePool:
         return self.spares + self._count[_State.WORKING] + self._count[_State.HALTING]
 
     @property
+    def surplus(self) -> int:
+        """The nodes that are still in use or may come back, beyond those that the ranks need."""
+        return len(self._nodes) - self._count[_State.UNFIT] - self._launcher.needed
+
+    @property
+    def silence_seconds(self) -> float:
+        """How long an agent may be silent."""
+        return min(max(self._settings.hang_timeout_seconds, _SHORTEST_SILENCE_SECONDS), _LONGEST_SILENCE_SECONDS)
+
+    @property
     def is_training(self) -> bool:
         return self._count[_State.WORKING] > 0 and not self._interrupted
 
@@ -178,6 +192,30 @@ class NodePool:
 
     def is_working(self, name: str) -> bool:
         return name in self._nodes and self._nodes[name].state == _State.WORKING
+
+    def is_reserved(self, name: str) -> bool:
+        """Whether the node is left to an engine, and has not been lost since."""
+        return name in self._nodes and self._nodes[name].state == _State.RESERVED
+
+    def reserve(self, count: int, penalty: Callable[[str], int]) -> list[str]:
+        """Leaves `count` spares to an engine, and returns them. Returns none unless the ranks have theirs first.
+
+        It takes those with the least `penalty`, and of those the ones that span the fewest switches.
+        """
+        if not self.is_training or self.idle < count:
+            return []
+        spares = self._in_state(_State.READY)
+        highest = sorted(penalty(node.name) for node in spares)[count - 1]
+        routes = {node.name: node.route for node in spares if penalty(node.name) <= highest}
+        names = assign_slots(routes, [None] * count, count)
+        for name in names:
+            self._set_state(self._nodes[name], _State.RESERVED)
+        return names
+
+    def release(self, name: str) -> None:
+        """Makes a node that was left to an engine a spare again."""
+        if self.is_reserved(name):
+            self._set_state(self._nodes[name], _State.READY)
 
     def ready(self) -> list[str]:
         """Returns the names of the nodes that are ready."""
@@ -276,6 +314,22 @@ class NodePool:
         for name in self.send_to_workers(HaltRanks(rerun_preflight)):
             self._set_state(self._nodes[name], _State.HALTING)
 
+    def interrupt(self, fault: Fault) -> None:
+        """Ends the attempt with a fault that no node has reported."""
+        self._faults.append(fault)
+        self._interrupted = True
+
+    def share_engines(self, urls: list[str | None]) -> None:
+        """Tells all agents, and any that connects later, where the job's engines serve."""
+        if urls != self._engine_addresses.urls:
+            self._engine_addresses = EngineAddresses(urls)
+            for name in self._nodes:
+                self._server.send(name, self._engine_addresses)
+
+    def send(self, name: str, message: RpcMessage) -> None:
+        """Sends a message to one caller, if it is connected."""
+        self._server.send(name, message)
+
     def send_to_workers(self, message: RpcMessage) -> list[str]:
         """Sends a message to the working nodes, and returns their names."""
         names = [node.name for node in self._in_state(_State.WORKING)]
@@ -324,6 +378,8 @@ class NodePool:
         for name, message in self._server.poll(_POLL_SECONDS):
             if name in self._nodes:
                 self._handle(self._nodes[name], message)
+            elif name.startswith(ENGINE_PREFIX):
+                self.on_engine_message(name, message)
         now = self._clock()
         if now - self._timeouts_checked_at >= _POLL_SECONDS:
             self._timeouts_checked_at = now
@@ -348,9 +404,9 @@ class NodePool:
 
     def _check_timeouts(self, now: float) -> None:
         """Finds the nodes that have fallen silent, have not started, or have not come back from a cut."""
-        silence = min(max(self._settings.hang_timeout_seconds, _SHORTEST_SILENCE_SECONDS), _LONGEST_SILENCE_SECONDS)
+        silence = self.silence_seconds
         starting = self._in_state(_State.STARTING)
-        for node in self._in_state(_State.READY, _State.WORKING, _State.HALTING, _State.CHECKING):
+        for node in self._in_state(_State.READY, _State.WORKING, _State.HALTING, _State.CHECKING, _State.RESERVED):
             if now - node.heard_at > silence:
                 self._lose(node, f"has not been heard from for {silence:g} s", silent=True)
         for node in starting:
@@ -383,7 +439,9 @@ class NodePool:
             case Hello():
                 node.connected = True
                 node.cut_off_reason = None
-                self._server.send(node.name, self._setup)
+                self._server.send(node.name, self.setup)
+                if self._engine_addresses.urls:
+                    self._server.send(node.name, self._engine_addresses)
                 if self._signal:
                     self._server.send(node.name, StopSignal(self._signal))
             case MissingPaths(paths):
@@ -403,8 +461,7 @@ class NodePool:
             case FaultReport(fault) if fault.seen == Symptom.UNFIT:
                 self._fail(node, fault)
             case FaultReport(fault):
-                self._faults.append(fault)
-                self._interrupted = True
+                self.interrupt(fault)
             case _:
                 self._on_message(node.name, message)
 

@@ -58,7 +58,7 @@ class JobSnapshot:
     signal: str | None = None  # The name of the stop signal, if one has come.
     stop_requested: bool = False  # By ``k3 stop``.
     down: frozenset[str] = frozenset()  # The nodes that Slurm has out of service.
-    viable: bool = True  # Whether the job can go on at all, which it cannot without its batch host.
+    viable: bool = True  # Whether the job can go on at all, which needs its batch host and an engine's nodes.
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Decision:
 
 # What differs between two reports of one error: pids, ports, times, addresses, ids and temporary files.
 _INCIDENTAL = re.compile(r"\w*\d\w*|\btmp\w+")
-_CERTAIN_TO_REPEAT = (FailureKind.BAD_INPUT, FailureKind.NOT_FINITE, FailureKind.STORAGE_OUTAGE)
+_CERTAIN_TO_REPEAT = (FailureKind.BAD_INPUT, FailureKind.NOT_FINITE, FailureKind.STORAGE_OUTAGE, FailureKind.ENGINE)
 _ADVICE = {
     FailureKind.OUT_OF_MEMORY: "Lower train.micro_batch, or spread the model over more ranks.",
     FailureKind.TIME_LIMIT: "Raise slurm.time, or slurm.signal_seconds.",

@@ -20,6 +20,7 @@ from k3train.checkpoint.store import retention
 from k3train.checkpoint.store.holds import release_hold
 from k3train.checkpoint.store.tiers import Tier, newest_step, node_folder_name
 from k3train.config import Config
+from k3train.config.engine_layout import started_replicas
 from k3train.errors import EXIT_FAILED, EXIT_STOPPED, InputError, K3Error, RequeueRefused
 from k3train.launch.activity import refuse_if_queued
 from k3train.launch.benchmarks.job_config import check_side_job
@@ -36,6 +37,8 @@ from k3train.launch.common.messages import (
     Train,
 )
 from k3train.launch.common.subprocesses import on_stop_signal
+from k3train.launch.engines.checks import check_on_this_machine
+from k3train.launch.engines.pool import EnginePool
 from k3train.launch.job_environment import AddressFile
 from k3train.launch.prepare_run import preparing_start
 from k3train.launch.supervisor.attempts import Attempts, past_failures, unexplained_end, was_preempted_with_grace
@@ -50,6 +53,7 @@ from k3train.launch.supervisor.run_dir_poller import RunDirPoller
 from k3train.launch.supervisor.stop_signals import StopSignals
 from k3train.launch.validate import check_resolved, check_run
 from k3train.monitoring.format import printable
+from k3train.posttrain.engines.weight_folders import WeightFolders
 from k3train.rundir import RunDir
 from k3train.rundir.bad_nodes import bad_node_records, forget_bad_node, record_bad_node
 from k3train.rundir.cluster_check import is_cluster_check
@@ -90,6 +94,7 @@ class Supervisor:
     # These exist once `run` has taken the lease.
     _attempts: Attempts
     _pool: NodePool
+    _engines: EnginePool
     _poller: RunDirPoller
     _hang_detector: HangDetector
     _replacer: NodeReplacer
@@ -125,6 +130,7 @@ class Supervisor:
             for line in check_run(self._config, self._intent).lines():
                 print(printable(line), file=sys.stderr, flush=True)
             check_side_job(self._config, on_slurm=False)
+            check_on_this_machine(self._config, self._launcher.job_env.ranks_on_node)
             refuse_if_queued(self._run)
         self._launcher.arm_watchdog()
         inherited = unexplained_end(self._run, job) if self._submitted else []
@@ -167,8 +173,11 @@ class Supervisor:
                     self._validate_again()
                 config = self._config
                 logs = run.attempt_logs(attempts.number)
+                stack.callback(self._remove_engine_weights)
                 self._pool = NodePool(config, self._launcher, logs, self._on_message, self._on_poll, self._link_timeout)
                 stack.callback(lambda: self._pool.close(_EXIT_STATUSES[self._ending.state], self._drop_local_tier()))
+                self._engines = EnginePool(config, self._launcher, self._pool, run.logs / "engines", attempts.record)
+                stack.callback(self._engines.close)
                 self._poller = RunDirPoller(run, config.resilience.link_timeout_seconds, submitted=self._submitted)
                 self._replacer = NodeReplacer(run, self._pool, attempts, submitted=self._submitted)
                 self._set_up_checks()
@@ -182,6 +191,11 @@ class Supervisor:
                 if isinstance(error, InputError):
                     attempts.restore_config()
                 raise
+
+    def _remove_engine_weights(self) -> None:
+        """Removes what the ranks wrote for the job's engines. After a requeue, those can start on it at once."""
+        if started_replicas(self._config) and self._ending.state != "requeued":
+            WeightFolders(self._config, self._run.path).remove_all()
 
     def _set_up_checks(self) -> None:
         """Makes the detector of hangs and the checks of nodes, for the current config."""
@@ -361,6 +375,7 @@ class Supervisor:
         """Does the work that must go on during any wait for the nodes. It runs after each poll of the pool."""
         self._signals.handle_caught(self._attempts, self._pool, self._exclude)
         self._exclude(self._pool.take_faults_of_spares())
+        self._engines.poll()
         self._hang_detector.poll()
         if time.monotonic() - self._run_dir_polled_at > _REQUEST_SECONDS:
             self._run_dir_polled_at = time.monotonic()
@@ -373,6 +388,7 @@ class Supervisor:
             if state.stacks_requested:
                 self._hang_detector.request_dump(stack_dump.ASKED)
             self._hang_detector.check_for_stall(state.metrics_size)
+            self._engines.progress = state.metrics_size
             self._changes.end_trial_after_step()
             if state.exclusions is not None:
                 self._replacer.apply_exclusions(state.exclusions)
@@ -401,7 +417,7 @@ class Supervisor:
             signal=self._signals.first if self._has_started_ranks else None,
             stop_requested=self._stop_is_requested(),
             down=self._launcher.out_of_service() if has_dead_node else frozenset(),
-            viable=self._launcher.is_viable(),
+            viable=self._launcher.is_viable() and not self._engines.needs_other_nodes,
         )
 
     def _decide(self, faults: Sequence[Fault]) -> Decision:
@@ -477,6 +493,7 @@ class Supervisor:
             self._config = config
             self._attempts.reconfigure(config, self._changes.on_trial)
             self._pool.reconfigure(config, self._link_timeout)
+            self._engines.reconfigure(config)
             self._set_up_checks()
 
     def _renew(self, reason: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from k3train.config import Config
+from k3train.config.engine_layout import engine_nodes, started_replicas
 from k3train.config.loader import from_dict
 from k3train.rundir import RunDir
 from k3train.rundir.lease import attempt_folder
@@ -15,15 +16,16 @@ HOUR_SECONDS = 3600
 
 
 def gpus_held(config: Config, ranks: int, *, submitted: bool) -> int:
-    """Returns the GPUs that an attempt of `ranks` ranks holds. On CPUs, each rank counts as one.
+    """Returns the GPUs that an attempt of `ranks` ranks holds, with its engines'. On CPUs, each rank counts as one.
 
     A job that ``k3 submit`` has `submitted` also holds its spare nodes, and any GPUs of a node that get no rank.
     """
     slurm = config.slurm
     if not submitted:
-        return ranks
+        replicas = started_replicas(config)
+        return ranks + replicas * (config.rl.engine.tp or 1) * config.rl.engine.pp
     per_node = max(slurm.gres_gpus or slurm.gpus_per_node or 0, ranks / slurm.nodes)
-    return round((slurm.nodes + slurm.spare_nodes) * per_node)
+    return round((slurm.nodes + engine_nodes(config) + slurm.spare_nodes) * per_node)
 
 
 def attempt_config(run: RunDir, attempt: int) -> Config | None:
