@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from k3train.config import Config
+from k3train.config.engine_layout import started_replicas
 from k3train.config.flops import MEDIA_SHARE
 from k3train.config.parallel_checks import world_size
 from k3train.errors import InputError
@@ -15,6 +16,7 @@ from k3train.launch.slurm.environment import partition_of
 from k3train.launch.slurm.resources import NodeRequest
 from k3train.orchestrator.pretrained_source import read_held_pretrained
 from k3train.planner.activation_model.sizes import Conditions
+from k3train.planner.engines import Replica
 from k3train.planner.fit import PROCESS_BYTES, peak_memories
 from k3train.planner.hardware import GIB, KINDS, hardware_of, kinds_named
 
@@ -86,6 +88,11 @@ def check_fit(config: Config, ranks_per_node: int, gpu: str | None = None) -> li
     kinds = {gpu.lower()} if gpu else kinds_asked_for(config) or _kinds_offered(request)
     kind = max(kinds or KINDS, key=lambda name: KINDS[name].memory_gib)
     hardware = KINDS[kind]
+    if started_replicas(config):
+        try:
+            Replica.of(config, replace(hardware, gpus_per_node=gpus))
+        except InputError as error:
+            raise InputError(f"{error} To submit it anyway, add --force.") from None
     rank_loads = list(peak_memories(config, conditions_of(config)))
     fullest = max(rank_loads, key=lambda load: load.usage.peak)
     host = max(sum(load.host().values()) for load in rank_loads) * ranks_per_node

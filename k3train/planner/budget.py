@@ -27,13 +27,15 @@ def run_seconds(config: Config, from_step: int, step_of: Callable[[PhaseSettings
     return total
 
 
-def layout_budget(config: Config, hardware: Hardware, seconds: float, goodput: float) -> dict[str, object]:
+def layout_budget(
+    config: Config, hardware: Hardware, seconds: float, goodput: float, engine_gpus: int
+) -> dict[str, object]:
     """Returns the days, GPU-hours and cost of `seconds` of steps, and the same with the time that `goodput` loses."""
     spare_gpus = config.slurm.spare_nodes * hardware.gpus_per_node
 
     def figures(wall_seconds: float) -> dict[str, float | None]:
         hours = wall_seconds / HOUR_SECONDS
-        gpu_hours = hours * (world_size(config) + spare_gpus)
+        gpu_hours = hours * (world_size(config) + engine_gpus + spare_gpus)
         return {"days": hours / 24, "gpu_hours": gpu_hours, "cost": config.budget.cost(gpu_hours)}
 
     return {**figures(seconds), "spare_gpus": spare_gpus, "with_faults": figures(seconds / goodput)}

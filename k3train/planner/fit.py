@@ -24,13 +24,14 @@ class PeakMemory:
 
     rank: RankMemory
     phases: dict[str, Usage]
-    """The memory of each part of a step: "training", and in RL also "sampling" and perhaps "teacher"."""
+    """The memory of each part of a step: "training", and in RL perhaps "sampling" and "teacher"."""
 
     @classmethod
     def of(cls, rank: RankMemory) -> PeakMemory:
         phases: dict[str, Usage | None] = {"training": step_usage(rank)}
         if rank.config.rl.tasks:
-            phases |= {"sampling": rollouts.sampling_usage(rank), "teacher": rollouts.teacher_usage(rank)}
+            sampling = None if rank.config.rl.engine.enabled else rollouts.sampling_usage(rank)
+            phases |= {"sampling": sampling, "teacher": rollouts.teacher_usage(rank)}
         return cls(rank, {name: usage for name, usage in phases.items() if usage})
 
     @property

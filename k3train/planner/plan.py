@@ -26,6 +26,7 @@ from k3train.planner.costs.compute import ComputeCost
 from k3train.planner.costs.pipeline import PipelineCost
 from k3train.planner.costs.step import IMBALANCE, StepSeconds, step_seconds, uneven_seconds
 from k3train.planner.costs.weights import WeightCost
+from k3train.planner.engines import EngineCost
 from k3train.planner.hardware import GIB, Hardware
 from k3train.planner.search import Search, rounding_penalty, rounds_activations
 from k3train.planner.search_space import SEARCHED, divisors, setting
@@ -61,6 +62,7 @@ class Planner:
         """
         counts = parameters(self.config.model)
         hardware = self._hardware_for(gpus)
+        engines = self._engines(hardware)
         # The host's budget is only a preference.
         best = self._best(hardware, gpus, top) or self._best(_without_budget(hardware), gpus, top)
         found = [(self._describe(peaks), peaks[0].rank.config) for peaks in best]
@@ -97,6 +99,7 @@ class Planner:
             "nodes": gpus // hardware.gpus_per_node,
             "hardware": asdict(hardware) | {"usable_memory_gib": hardware.usable_bytes / GIB},
             "fixed": [key for key in SEARCHED if key in self.fixed],
+            "engines": engines.describe() if engines else None,
             "layouts": [layout for layout, _ in found],
             "given": given_values,
             "given_fault": fault,
@@ -115,14 +118,17 @@ class Planner:
             },
         }, configs
 
+    def _engines(self, hardware: Hardware) -> EngineCost | None:
+        return EngineCost.of(self.config, hardware, self.reliability.storage_bandwidth)
+
     def _best(self, hardware: Hardware, gpus: int, top: int) -> list[list[fit.PeakMemory]]:
         return list(itertools.islice(Search(self.config, self.fixed, hardware, self.conditions).best(gpus), top))
 
     def _score(self, layout: Values) -> float:
-        """Returns the time by which layouts are ranked: a step with uneven routing and RL's fetches, penalized."""
+        """Returns the time by which layouts are ranked: training with uneven routing and RL's fetches, penalized."""
         sampled = layout["rollouts"]
         fetching = sampled["max_new_tokens"] * sampled["fetching_seconds"] if sampled else 0
-        seconds: float = layout["step_seconds"] + layout["uneven_routing_seconds"] + fetching
+        seconds: float = layout["training_seconds"] + layout["uneven_routing_seconds"] + fetching
         return seconds * rounding_penalty(self.config, layout["rounds_activations"])
 
     def describe(self, config: Config) -> Values:
@@ -144,6 +150,10 @@ class Planner:
         pipeline = PipelineCost.of(config, phase, conditions, hardware)
         estimates = {_shape(phase): step_seconds(compute, weights, pipeline, hardware.rates)}
         spent = estimates[_shape(phase)]._asdict()
+        training = sum(spent.values())
+        engines = self._engines(hardware)
+        engine_gpus = engines.held_gpus if engines else 0
+        spent |= engines.added_seconds(training) if engines else {}
         seconds = sum(spent.values())
         tokens = phase.global_batch * phase.seq_len
         flops = token_flops(config.model, phase.seq_len / 2)
@@ -161,6 +171,8 @@ class Planner:
             return estimates[_shape(other)]
 
         whole_run = run_seconds(config, self.from_step, step_of)
+        whole_run += (seconds - training) * (config.train.steps - self.from_step)
+        goodput = saving["configured_goodput"] or saving["goodput"] or 1
         return {
             **{name: getattr(parallel, name) for name in ("dp", "tp", "cp", "pp", "ep", "virtual_stages", "schedule")},
             **{name: getattr(parallel, name) for name in ("sharding", "replicas", "balanced_experts")},
@@ -181,16 +193,17 @@ class Planner:
                 (entry["traffic"] for entry in stages), key=lambda axes: sum(a["bytes"] for a in axes.values())
             ),
             "step_seconds": seconds,
+            "training_seconds": training,
             "step_seconds_by_use": spent,
             "uneven_routing_seconds": uneven_seconds(compute, weights, pipeline),
-            "bubble": spent["bubble"] / seconds,
+            "bubble": spent["bubble"] / training,
             "tokens_per_second": tokens / seconds,
-            "mfu": tokens * flops / seconds / (hardware.peak_flops(value_bytes(config)) * world_size(config)),
+            "mfu": tokens * flops / training / (hardware.peak_flops(value_bytes(config)) * world_size(config)),
             "checkpoint_bytes": checkpoint_bytes(config),
             "checkpoint_bytes_per_node": checkpoint_bytes(config) * hardware.gpus_per_node / world_size(config),
             "saving": saving,
             "goodput": saving["goodput"],
-            **layout_budget(config, hardware, whole_run, saving["configured_goodput"] or saving["goodput"] or 1),
+            **layout_budget(config, hardware, whole_run, goodput, engine_gpus),
             "overrides": self._overrides(config, hardware),
         }
 
@@ -261,7 +274,7 @@ def _describe_rollouts(peak: fit.PeakMemory, weights: WeightCost) -> Values:
         "cache_gib": rollouts.cache_bytes(config) / GIB,
         "peak_memory_gib_by_phase": {name: usage.peak / GIB for name, usage in peak.phases.items()},
         "max_new_tokens": rollouts.decode_steps(config),
-        "fetching_seconds": weights.fetch_seconds,
+        "fetching_seconds": 0.0 if config.rl.engine.enabled else weights.fetch_seconds,
     }
 
 

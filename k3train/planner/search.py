@@ -133,7 +133,7 @@ class Search:
         self._policies = self.space.policies()
         self._checkpoint = checkpoint_bytes(config)
         self._weight_costs: dict[tuple[object, ...], WeightCost] = {}
-        self._decode_steps = rollouts.decode_steps(config)
+        self._decode_steps = 0 if config.rl.engine.enabled else rollouts.decode_steps(config)
         self._serials = itertools.count()
 
     def best(self, gpus: int) -> Iterator[list[PeakMemory]]:

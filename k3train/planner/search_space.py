@@ -50,7 +50,7 @@ _WINDOWS = (2, 5, 7)  # The default, about one layer's sublayers, and half as ma
 _FEWEST_TOKENS = 1024
 _MOST_TOKENS = 16384
 _MOST_TP = 8
-# The longest FSDP ring that hybrid sharding aims at. RL gathers weights for each token, so it wants shorter ones.
+# The longest FSDP ring that hybrid sharding aims at. The built-in sampler gathers for each token, and wants less.
 _RING = 256
 _SAMPLING_RING = 64
 
@@ -96,7 +96,9 @@ class SearchSpace:
         batch = math.gcd(*(segment.global_batch for segment in segments_of(self.config)))
         length = math.gcd(*(phase.seq_len for phase in phases))
         tps = self._values("parallel.tp", [n for n in divisors(self.domain) if n <= _MOST_TP])
-        dps = [gpus] if config.rl.tasks else divisors(batch)  # Rollouts can be shared among any number of ranks.
+        dps = divisors(batch)
+        if config.rl.tasks:  # Rollouts can be shared among any number of ranks. The built-in sampler needs dp alone.
+            dps = divisors(gpus) if config.rl.engine.enabled else [gpus]
         found = []
         for tp, dp in itertools.product(tps, self._values("parallel.dp", dps)):
             if gpus % (tp * dp):
@@ -122,7 +124,8 @@ class SearchSpace:
         # Try one replica, one for each NVLink domain, and as few as keep FSDP's rings short.
         holders = (parallel.dp or 1) * parallel.cp
         dp = parallel.dp or 1
-        rings = holders, max(1, self.domain // parallel.tp), _SAMPLING_RING if shape.rl.tasks else _RING
+        samples = shape.rl.tasks and not shape.rl.engine.enabled
+        rings = holders, max(1, self.domain // parallel.tp), _SAMPLING_RING if samples else _RING
         replicas = sorted({math.gcd(dp, max(1, holders // n)) for n in rings})
         return [
             placed

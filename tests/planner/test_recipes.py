@@ -20,7 +20,7 @@ from k3train.planner.trace.step_time import StepTime
 from tests.support.cluster import started_cluster
 from tests.support.commands import k3
 
-GPUS = {"k3-1gpu": 1, "k3-8gpu": 8, "k3-64gpu": 64, "k3-sft": 512, "k3-rl": 896, "k3-pretrain-4096": 4096}
+GPUS = {"k3-1gpu": 1, "k3-8gpu": 8, "k3-64gpu": 64, "k3-sft": 512, "k3-rl": 448, "k3-pretrain-4096": 4096}
 GPUS |= dict.fromkeys(("k3-pretrain", "k3-64k", "k3-256k", "k3-1m", "k3-continue"), 1024)
 DATA = "data.sources=[builtin:python-stdlib]"
 
@@ -39,8 +39,8 @@ def phantoms():
 
 
 def submission(recipe, *overrides):
-    data = "rl.tasks=[builtin:digits]" if recipe == "k3-rl" else DATA
-    return Submission(load_config(recipe, [data, "model.pretrained=null", *overrides]))
+    data = ["rl.tasks=[builtin:digits]", "rl.engine.command=true"] if recipe == "k3-rl" else [DATA]
+    return Submission(load_config(recipe, [*data, "model.pretrained=null", *overrides]))
 
 
 def planned(config):
@@ -79,6 +79,7 @@ def test_a_recipe_passes_its_rehearsal_as_planned(recipe):
     assert layout["fits"] and layout["host_memory_gib"] * GIB < 1e12
     if len(ranks) == len(stages):
         assert rehearsal["checkpoint_bytes"] == pytest.approx(layout["checkpoint_bytes"], rel=0.01)
+    assert recipe != "k3-rl" or rehearsal["peers"] < 256
     for measured in rehearsal["stages"]:
         stage = stages[measured["stage"]]
         assert measured["peak_bytes"] < KINDS["h100"].usable_bytes

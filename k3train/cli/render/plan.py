@@ -12,6 +12,7 @@ import textwrap
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from k3train.cli.render.plan_engines import engine_facts, engines_heading
 from k3train.cli.render.plan_run import budget_text, schedule_text, sources_text
 from k3train.cli.render.table import table
 from k3train.config.memory import KINDS
@@ -192,7 +193,7 @@ def _costs(plan: Values, layout: Values) -> str:
     assumed = plan["assumptions"]
     seconds = layout["step_seconds"]
     spent = ", ".join(
-        f"{name} {part / seconds:.0%}"
+        f"{name.replace('_', ' ')} {part / seconds:.0%}"
         for name, part in layout["step_seconds_by_use"].items()
         if part >= 0.005 * seconds
     )
@@ -237,7 +238,11 @@ def _costs(plan: Values, layout: Values) -> str:
         facts["Gradients"] = (
             "are not exact: activations wait in FP8. For exact ones, plan with another memory.activations"
         )
-    if sampled := layout["rollouts"]:
+    if plan["engines"]:
+        training = significant_duration(layout["training_seconds"])
+        facts["Step"] += f". Every rollout fills a row. The MFU and the bubble are of the {training} of training"
+        facts |= engine_facts(plan)
+    elif sampled := layout["rollouts"]:
         facts["Step"] += ". That leaves sampling out, and has every rollout fill a row"
         facts["Rollouts"] = _rollouts(sampled)
         facts["Goodput"] = facts.pop("Goodput").replace(f" (checkpoint.every_steps={saving['best_every_steps']})", "")
@@ -280,8 +285,8 @@ def plan_text(plan: Values, arguments: list[str], *, details_given: bool, unicod
     parts = [_heading(plan)]
     if layouts:
         parts.append(_ranking(plan, layouts))
-    if any(layout["rollouts"] for layout in layouts.values()):
-        parts.append("Rollouts need tp = cp = pp = 1. Step times leave out sampling, which usually takes longer.")
+    if any(layout["rollouts"] for layout in layouts.values()) and not plan["engines"]:
+        parts.append("Without rl.engine, tp = cp = pp = 1. Step times leave out sampling, which usually takes longer.")
     if plan["given_fault"]:  # The reason why the given layout is invalid on these GPUs.
         parts.append(textwrap.fill(f"The config's own layout cannot run here: {plan['given_fault']}", _WIDTH))
     if detailed := layouts.get("given" if details_given else "1"):
@@ -308,6 +313,8 @@ def _heading(plan: Values) -> str:
         f"({plan['nodes']:,} x {hardware['gpus_per_node']}). "
         f"Tensors may take {_size(hardware['usable_memory_gib'])} of a GPU's {_size(hardware['memory_gib'])}."
     ]
+    if plan["engines"]:
+        lines.append(engines_heading(plan))
     if plan["fixed"]:
         lines.append(textwrap.fill(f"Fixed as typed: {', '.join(plan['fixed'])}.", _WIDTH))
     if plan["assumptions"]["device"] == "cpu":

@@ -31,7 +31,9 @@ def budget_text(plan: Values, layout: Values, width: int) -> str:
     steps = plan["steps"] - plan["from_step"]
     subject = f"The {steps:,} steps after step {plan['from_step']:,}" if plan["from_step"] else f"All {steps:,} steps"
     tokens = f", of {amount(plan['tokens'])} tokens," if plan["tokens"] else ""
-    spares = f", with {layout['spare_gpus']:,} spare GPUs" if layout["spare_gpus"] else ""
+    others = {"GPUs of engines": plan["engines"] and plan["engines"]["gpus"], "spare GPUs": layout["spare_gpus"]}
+    counted = " and ".join(f"{count:,} {name}" for name, count in others.items() if count)
+    spares = f", with {counted}" if counted else ""
     faults = layout["with_faults"]
     sentences = [
         f"{subject}{tokens} take {days_text(layout['days'])} and "
@@ -40,7 +42,7 @@ def budget_text(plan: Values, layout: Values, width: int) -> str:
         f"{gpu_hours_text(faults['gpu_hours'], faults['cost'])}.",
         "Neither counts the queue, validation or the starts after a time limit.",
     ]
-    if layout["rollouts"]:
+    if layout["rollouts"] and not plan["engines"]:
         sentences.append("Nor do they count sampling, which usually takes longer than all of this.")
     if plan["price"] is None:
         sentences.append("--price gives the cost.")

@@ -1,8 +1,8 @@
-# RL with partial rollouts on the full model, on 896 H100s. Set model.pretrained and rl.tasks.
+# RL with partial rollouts on the full model, on 704 H100s: 448 train, and 256 sample in vLLM. Set model.pretrained,
+# rl.tasks and rl.engine.command. For servers that are running, set rl.engine.urls and rl.engine.replicas=0.
 #
 # Moonshot's: the model; the objective; routed experts in MXFP4, in rollouts as in training.
-# Ours: all the sizes and constants, which were not published; the layout, with one expert of each layer on a GPU.
-# An H100 cannot hold the other weights, so zero3 gathers them for each token, in rings of 64 GPUs. That is slow.
+# Ours: all the sizes and constants, which were not published; the staleness; the layouts, which have not run on GPUs.
 extends: k3-continue
 data:
   seq_len: 16384
@@ -11,6 +11,14 @@ rl:
   prompts: 448
   answers: 8
   max_new_tokens: 8192
+  workers: 16
+  engine:
+    replicas: 4
+    nodes: 8
+    pp: 8
+    max_rollouts: 512
+    max_staleness: 2
+    wait_seconds: 3600
 train:
   steps: 500
   qat: true
@@ -24,19 +32,16 @@ optim:
   schedule: constant
   warmup_steps: 10
 parallel:
-  tp: 1
-  pp: 1
-  virtual_stages: 1
-  ep: 896
-  schedule: 1f1b
-  balanced_experts: false
-  sharding: zero3
-  replicas: 14
+  tp: 8
+  pp: 7
+  ep: 64
+  sharding: zero2
 memory:
   activations: recompute
   residuals: recompute
   gradients: host
 slurm:
-  nodes: 112
+  nodes: 56
+  signal_seconds: 2400
 alerts:
   stall_minutes: 180

@@ -29,10 +29,10 @@ def trace_stage(sizes: MicroBatchSizes, units: Units, layers: range, *, zero_bub
     return play(stage.tape, stage.run(layers), zero_bubble=zero_bubble)
 
 
-def trace_inference(sizes: MicroBatchSizes, units: Units) -> Passes:
-    """Returns the forward pass of the whole model, with nothing saved."""
+def trace_inference(sizes: MicroBatchSizes, units: Units, layers: range) -> Passes:
+    """Returns the forward pass of the stage that has these `layers`, with nothing saved."""
     stage = _SymbolicStage(sizes, units)
-    stage.run(range(sizes.model.num_hidden_layers))
+    stage.run(layers)
     return play_forward(stage.tape)
 
 

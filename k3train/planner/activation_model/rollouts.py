@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from k3train.config import Config, ModelConfig
 from k3train.config.memory import MemoryConfig
+from k3train.config.pipeline_split import stage_layers
 from k3train.planner.activation_model.fsdp import ShardedStage
 from k3train.planner.activation_model.layers import trace_inference
 from k3train.planner.activation_model.rank_memory import RankMemory, quantized_bytes, resting_usage, state_bytes
@@ -24,7 +25,9 @@ _cached_trace = functools.lru_cache(maxsize=256)(trace_inference)
 
 
 def sequences(config: Config) -> int:
-    """Returns the number of rollouts that one rank samples at a time."""
+    """Returns the number of rollouts that one rank samples at a time. It is 0 if engines sample."""
+    if config.rl.engine.enabled:
+        return 0
     return -(-config.rl.prompts * config.rl.answers // (config.parallel.dp or 1))
 
 
@@ -56,7 +59,8 @@ def cache_bytes(config: Config) -> int:
         * (4 * model.kda_head_dim + 3 * (model.short_conv_kernel_size - 1) * width)
     )
     page = mla * _PAGE * (model.kv_lora_rank + model.qk_rope_head_dim) * width
-    return _pool_size(count) * slot + _pool_size(1 + count * -(-config.data.seq_len // _PAGE)) * page
+    pages = 1 + count * -(-config.data.seq_len // _PAGE) if count else 0
+    return _pool_size(count) * slot + _pool_size(pages) * page
 
 
 def table_bytes(config: Config) -> int:
@@ -71,7 +75,17 @@ def _forward_usage(rank: RankMemory, config: Config, count: int, length: int) ->
     It leaves the weights gathered, except under zero3.
     """
     sizes = replace(rank.sizes, model=_text_only(config.model), memory=MemoryConfig(), sequences=count, length=length)
-    return Usage.of(ShardedStage(config, _cached_trace(sizes, units_of(config))).forward())
+    usage = Usage()
+    for layers in _own_stages(rank, config):
+        usage.extend(Usage.of(ShardedStage(config, _cached_trace(sizes, units_of(config), layers)).forward()))
+    return usage
+
+
+def _own_stages(rank: RankMemory, config: Config) -> list[range]:
+    """Returns the layers of the rank's pipeline stages, in the model of `config`."""
+    is_alike = config.model.num_hidden_layers == rank.config.model.num_hidden_layers
+    ranges = rank.ranges if is_alike else stage_layers(config.replace(parallel={"stage_layers": ()}))
+    return ranges[rank.number :: config.parallel.pp]
 
 
 def _text_only(model: ModelConfig) -> ModelConfig:
@@ -101,12 +115,15 @@ def sampling_usage(rank: RankMemory) -> Usage:
 
 
 def _teachers(rank: RankMemory) -> list[tuple[Config, Counter[Unit]]]:
-    """Returns each teacher's config and FSDP units. One whose sizes are not known is given the student's."""
+    """Returns each teacher's config and this rank's FSDP units. One of unknown sizes is given the student's."""
     config = rank.config.replace(train={"freeze": (), "unfreeze": ()})
     known = rank.sizes.conditions.teachers
     models = [*known, *[config.model] * (len(config.distill.teachers) - len(known))]
     configs = [config.model_copy(update={"model": _text_only(model)}) for model in models]
-    return [(each, units_of(each).everything) for each in configs]
+    return [
+        (each, Counter(unit for layers in _own_stages(rank, each) for unit in units_of(each).of_stage(layers)))
+        for each in configs
+    ]
 
 
 def teacher_usage(rank: RankMemory) -> Usage | None:
