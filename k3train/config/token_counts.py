@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from collections import Counter
 from typing import Any
 
 from k3train.config.phases import segments_of
@@ -19,11 +20,12 @@ class TokenCounts:
         # A phase at step 0 belongs to the run of model.pretrained.
         past = [phase for phase in (state or {}).get("data", ()) if phase["first_step"]]
         done = state["step"] if state and past else 0
-        # The tokens in each step, from the step after each key on.
-        sizes = {0: 0} | {phase["first_step"] - 1: phase["global_batch"] * phase["seq_len"] for phase in past}
-        sizes |= {max(segment.first_step - 1, done): segment.tokens_per_step for segment in segments_of(config)}
-        self._steps = list(sizes)
-        self._sizes = list(sizes.values())
+        # The batch and the sequence length, from the step after each key on.
+        shapes = {0: (0, 0)} | {phase["first_step"] - 1: (phase["global_batch"], phase["seq_len"]) for phase in past}
+        shapes |= {max(each.first_step - 1, done): (each.global_batch, each.seq_len) for each in segments_of(config)}
+        self._steps = list(shapes)
+        self._seq_lens = [seq_len for _, seq_len in shapes.values()]
+        self._sizes = [batch * seq_len for batch, seq_len in shapes.values()]
         self._tokens = [0]
         for step, next_step, size in zip(self._steps, self._steps[1:], self._sizes, strict=False):
             self._tokens.append(self._tokens[-1] + (next_step - step) * size)
@@ -32,6 +34,14 @@ class TokenCounts:
         """Returns the tokens in the steps up to and including `step`."""
         index = bisect.bisect_right(self._steps, step) - 1
         return self._tokens[index] + (step - self._steps[index]) * self._sizes[index]
+
+    def by_seq_len(self, step: int) -> dict[int, int]:
+        """Returns the tokens in the steps up to and including `step`, by the length of their sequences."""
+        tokens: Counter[int] = Counter()
+        for after, last, seq_len in zip(self._steps, [*self._steps[1:], step], self._seq_lens, strict=True):
+            if after < step:
+                tokens[seq_len] += self.until(min(last, step)) - self.until(after)
+        return tokens
 
     def steps_for(self, tokens: int, after: int = 0) -> int:
         """Returns the fewest steps after step `after` that hold `tokens`."""
