@@ -46,6 +46,7 @@ _DATASET_KEYS = (
     *("data.sources", "data.validation", "data.cache_mb", "train.global_batch", "train.mtp_loss_weight"),
     *("resilience.spike_threshold", "resilience.max_rollbacks"),
 )
+_ENGINE_SWITCHES = ("rl.engine.urls", "rl.engine.replicas")
 
 
 def check_run(config: Config, intent: Intent = Intent.TRAIN, *, in_job: bool = False) -> Notes:
@@ -239,10 +240,14 @@ def _unused_in_rl(config: Config) -> dict[str, str]:
             unused[key] = unused_sections[section]
         elif key.startswith("rl.engine.") and not settings.tasks:
             unused[key] = "without rl.tasks"
-        elif key.startswith("rl.engine.") and key != "rl.engine.urls" and not settings.engine.enabled:
-            unused[key] = "without an engine in rl.engine.urls"
+        elif key.startswith("rl.engine.") and key not in _ENGINE_SWITCHES and not settings.engine.enabled:
+            unused[key] = "without an engine in rl.engine.urls or rl.engine.replicas"
     if settings.tasks and settings.engine.enabled:
         unused |= dict.fromkeys(("rl.prefill_tokens", "rl.patience_seconds"), "with rl.engine")
+        if settings.engine.replicas:
+            unused["rl.engine.key_variable"] = "with rl.engine.replicas, whose key the job draws"
+        else:
+            unused |= dict.fromkeys(("rl.engine.command", "rl.engine.options"), "without rl.engine.replicas")
     if settings.tasks:
         unused |= dict.fromkeys(_DATASET_KEYS, "with rl.tasks")
         if not any(map(settings.budget_of, settings.tasks)) and not (judged and config.judge.length_limit):
