@@ -322,10 +322,10 @@ class TimeBreakdown:
         stalls[both] = np.minimum(gaps[both], [stall_before[number] for number in step[both].tolist()])
         self._add_intervals(span, ends - seconds - gaps + stalls, stalls, np.full(len(rows), _INDEX["save"]))
         is_long_gap = gaps > np.maximum(_SLOW_RATIO * usual, _JITTER_SECONDS)
-        branch = columns["branch"][rows]
+        course = columns["branch"][rows]
         conditions = {
-            # The branch number goes up at each rollback. The first condition that holds decides the category.
-            "rollback": np.diff(branch, prepend=branch[0]) != 0,
+            # The course's number goes up at each rollback. The first condition that holds decides the category.
+            "rollback": np.diff(course, prepend=course[0]) != 0,
             "validation": is_validated,
             "hang": is_near_hang & is_long_gap,
             "save": is_after_save,

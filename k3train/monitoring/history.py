@@ -100,26 +100,26 @@ class RunHistory:
                 self.saves.setdefault(event.attempt, []).append(save)
 
     def rollback_targets(self) -> dict[int, int]:
-        """Returns, for each branch that a rollback began, the step that the rollback went back to."""
-        branch = self.columns["branch"]
+        """Returns, for each course that a rollback began, the step that the rollback went back to."""
+        course = self.columns["branch"]
         step = self.columns["step"]
-        # The first row begins no branch: a run that was taken over from S3 can start on any.
-        first_rows = np.flatnonzero(np.diff(branch, prepend=branch[:1]) > 0)
-        from_metrics = {int(branch[row]): int(step[row]) - 1 for row in first_rows}
+        # The first row begins no course: a run that was taken over from S3 can start on any.
+        first_rows = np.flatnonzero(np.diff(course, prepend=course[:1]) > 0)
+        from_metrics = {int(course[row]): int(step[row]) - 1 for row in first_rows}
         from_events = {event.branch: event.step for event in self.events if isinstance(event, RolledBack)}
         return from_metrics | from_events
 
     def rerun_and_undone(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns two masks over the rows: the steps that their branch had already run, and those a rollback undid."""
-        branch = self.columns["branch"]
+        """Returns two masks over the rows: the steps that their course had already run, and those a rollback undid."""
+        course = self.columns["branch"]
         step = self.columns["step"]
         targets = self.rollback_targets()
         rerun = np.zeros(len(step), bool)
         undone = np.zeros(len(step), bool)
-        for number in np.unique(branch).tolist():
-            rows = np.flatnonzero(branch == number)
+        for number in np.unique(course).tolist():
+            rows = np.flatnonzero(course == number)
             steps = step[rows]
-            # For each row, the highest step that its branch had reached before it, starting from the rollback's target.
+            # For each row, the highest step that its course had reached before it, starting from the rollback's target.
             highest_before = np.maximum.accumulate(np.concatenate([[targets.get(number, 0)], steps]))[:-1]
             rerun[rows] = steps <= highest_before
             later_targets = [target for later, target in targets.items() if later > number]

@@ -20,11 +20,11 @@ class ScoreSender:
         self._folder = scores_folder(run)
         self._sent: set[str] = set()
 
-    def send(self, run_of_branch: Callable[[int], MlflowRun]) -> None:
-        """Sends the new files, each to the MLflow run of the branch that made its checkpoint."""
+    def send(self, run_of_course: Callable[[int], MlflowRun]) -> None:
+        """Sends the new files, each to the MLflow run of the course that made its checkpoint."""
         for name in sorted(set(self._folder.names()) - self._sent):
             if evaluation := read_evaluation(self._folder / name):
-                _send(run_of_branch(evaluation.branch), evaluation)
+                _send(run_of_course(evaluation.branch), evaluation)
                 self._sent.add(name)
 
 

@@ -1,7 +1,7 @@
 """``k3 rollback``: takes a run back to a checkpoint.
 
 A live or queued run gets a request file, and rolls back when its ranks next start. For any other run, this process
-takes the run's lease (the lock on its directory) and does the rollback itself. Each rollback begins a new branch of the
+takes the run's lease (the lock on its directory) and does the rollback itself. Each rollback begins a new course of the
 run, and the abandoned course's checkpoints are moved aside and kept.
 """
 
@@ -145,7 +145,7 @@ def _same_rollback_under_way(run: RunDir, to: int, skip: Skip) -> Rollback | Non
     if not history.rollbacks:
         return None
     last = history.rollbacks[-1]
-    has_stepped_since = next(run.metrics.backward(), {}).get("branch", 0) >= history.branch
+    has_stepped_since = next(run.metrics.backward(), {}).get("branch", 0) >= history.course
     return last if not has_stepped_since and (last.to, last.skip) == same else None
 
 
@@ -231,21 +231,21 @@ def _outcome(run: RunDir, wanted: Rollback, state: str) -> dict[str, Any]:
     """Returns what ``k3 rollback --json`` prints. Raises `K3Error` if the rollback has failed."""
     has_ended = _has_ended(run, wanted)
     rollbacks = RollbackHistory.of(run).rollbacks
-    branch = next((number for number, rollback in enumerate(rollbacks, 1) if rollback.id == wanted.id), None)
-    if has_ended and branch is None:
+    course = next((number for number, rollback in enumerate(rollbacks, 1) if rollback.id == wanted.id), None)
+    if has_ended and course is None:
         # The failure of a request that could not be read has neither an id nor a step.
         failures = (
             event.reason for event in run.events_of(RollbackFailed) if event.id == wanted.id or event.step is None
         )
         raise K3Error(f"{run} was not rolled back: {next(failures, 'the request was withdrawn')}")
-    kept = abandoned(run, branch).committed() if branch else []
+    kept = abandoned(run, course).committed() if course else []
     return {
         "dir": str(run),
         "state": state,
         "done": has_ended,
-        "branch": branch,
+        "branch": course,
         "step": wanted.to,
-        "from_step": rollbacks[branch - 1].from_step if branch else None,
+        "from_step": rollbacks[course - 1].from_step if course else None,
         "skip": wanted.skip,
         "reason": wanted.reason,
         "kept": [{"step": checkpoint.step, "tier": SHARED, "path": str(checkpoint.folder)} for checkpoint in kept],

@@ -26,7 +26,7 @@ def side_job_findings(run: RunDir) -> list[dict[str, Any]]:
     if not (run.path / "benchmarks").exists():
         return []
     history = RollbackHistory.of(run)
-    jobs = {key: job for key, job in last_side_jobs(run).items() if history.branch_of(job.step) == job.branch}
+    jobs = {key: job for key, job in last_side_jobs(run).items() if history.course_of(job.step) == job.course}
     holds = {key: hold for key, (_, hold) in held_checkpoints(run).items()}
     findings = []
     for key in sorted({*list(jobs)[-_RECENT_CHECKPOINTS:], *holds}, reverse=True):

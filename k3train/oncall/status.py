@@ -165,7 +165,7 @@ def _with_recorded_end(run: RunDir, config: Config, observed: RunActivity) -> Ru
 def _recent_records(run: RunDir, rollbacks: RollbackHistory | None) -> list[Entry]:
     """Returns the last metrics records, newest first."""
     records = list(islice(run.metrics.backward(), _RECENT_STEPS))
-    if rollbacks and records and records[0].get("branch", 0) < rollbacks.branch:
+    if rollbacks and records and records[0].get("branch", 0) < rollbacks.course:
         return [current_metrics_record(run)]  # It has been rolled back, and has made no step since.
     return records or list(filter(None, [current_metrics_record(run)]))  # A new branch stands at its parent's step.
 

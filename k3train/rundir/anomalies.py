@@ -64,12 +64,12 @@ class Anomaly:
         return {max(before), max(sound, default=min(before))} if before else set()
 
 
-def loss_anomaly(cause: Cause, step: int, branch: int, reason: str) -> Anomaly:
+def loss_anomaly(cause: Cause, step: int, course: int, reason: str) -> Anomaly:
     """Makes the anomaly for a spike or divergence in the loss of `step`.
 
     That loss comes from the weights that were saved after `step` - 1, so the last sound step is `step` - 2.
     """
-    return Anomaly(f"{cause}-{branch}-{step}", cause, step, step - 2, branch, time.time(), reason)
+    return Anomaly(f"{cause}-{course}-{step}", cause, step, step - 2, course, time.time(), reason)
 
 
 def last_sound_step(finding: Divergence, compare_every_steps: int) -> int:
@@ -82,12 +82,12 @@ def last_sound_step(finding: Divergence, compare_every_steps: int) -> int:
     return finding.step - (compare_every_steps if finding.check == "replicas" else 2)
 
 
-def corruption_anomaly(finding: Divergence, branch: int, compare_every_steps: int) -> Anomaly:
+def corruption_anomaly(finding: Divergence, course: int, compare_every_steps: int) -> Anomaly:
     """Makes the anomaly for corrupted weights or a miscomputed step."""
     sound_step = last_sound_step(finding, compare_every_steps)
     name = f"corruption-{finding.attempt}-{finding.step}-{finding.check}"
     reason = f"step {finding.step} may have been miscomputed: {finding.reason}"
-    return Anomaly(name, "corruption", finding.step, sound_step, branch, finding.time, reason)
+    return Anomaly(name, "corruption", finding.step, sound_step, course, finding.time, reason)
 
 
 def held_steps(anomalies: Iterable[Anomaly], steps: Collection[int]) -> set[int]:
@@ -189,11 +189,11 @@ class AnomalyLog:
                 self._replace(self._found | {anomaly.id: anomaly})
             return is_new
 
-    def end_spikes(self, branch: int, step: int) -> None:
+    def end_spikes(self, course: int, step: int) -> None:
         """Forgets the spikes that began by `step`, at which the loss is back to normal."""
         with self._lock:
             spikes = [anomaly for anomaly in self._found.values() if anomaly.cause == "spike"]
-            over = {spike.id for spike in spikes if spike.branch <= branch and spike.step <= step}
+            over = {spike.id for spike in spikes if spike.branch <= course and spike.step <= step}
             if over:
                 self._replace({name: anomaly for name, anomaly in self._found.items() if name not in over})
 
@@ -238,14 +238,14 @@ def _corruption_in_event_log(run: RunDir) -> list[Anomaly]:
     if not findings:
         return []
     rollbacks = list(run.events_of(RolledBack))
-    newest = RollbackHistory.of(run).branch
+    newest = RollbackHistory.of(run).course
     every = last_known_config(run).resilience.compare_every_steps
 
     # The run was on the course before the one that the first later rollback began.
-    def branch_at(moment: float) -> int:
+    def course_at(moment: float) -> int:
         return min((later.branch - 1 for later in rollbacks if later.time > moment), default=newest)
 
-    return [corruption_anomaly(finding, branch_at(finding.time), every) for finding in reversed(findings)]
+    return [corruption_anomaly(finding, course_at(finding.time), every) for finding in reversed(findings)]
 
 
 def _read_anomalies(folder: StoragePath) -> list[Anomaly]:

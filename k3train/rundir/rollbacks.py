@@ -92,18 +92,22 @@ class RollbackHistory:
         return replace(self, rollbacks=self.rollbacks[: number - 1])
 
     @property
-    def branch(self) -> int:
+    def course(self) -> int:
         """The number of the current course."""
         return len(self.rollbacks)
 
-    def skipped_batches(self, branch: int | None = None) -> list[SkippedBatches]:
-        """Returns the batches that the course numbered `branch` skips, by default the current one."""
-        made = self.rollbacks[:branch]
+    branch = course
+
+    def skipped_batches(self, course: int | None = None) -> list[SkippedBatches]:
+        """Returns the batches that the course numbered `course` skips, by default the current one."""
+        made = self.rollbacks[:course]
         return [(step, count) for step, count in made[-1].gaps] if made else list(self.inherited)
 
-    def branch_of(self, step: int) -> int:
+    def course_of(self, step: int) -> int:
         """Returns the course that made, or will make, the run's `step`."""
         return max((number for number, rollback in enumerate(self.rollbacks, 1) if rollback.to < step), default=0)
+
+    branch_of = course_of
 
     def contains(self, record: Entry) -> bool:
         """Returns whether the step of a metrics record still belongs to the run: no later rollback has undone it."""
@@ -130,7 +134,7 @@ def current_metrics_record(run: RunDir) -> Entry:
     record = next(run.metrics.backward(), {})
     with suppress(InputError):
         history = RollbackHistory.of(run)
-        if record.get("branch", 0) < history.branch:
+        if record.get("branch", 0) < history.course:
             rollback = history.rollbacks[-1]
             return sanitize_metrics(rollback.line) or ({"step": rollback.to} if rollback.line else {})
     if not record and (parent := read_parent(run)):

@@ -30,7 +30,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The scores of one checkpoint. `branch` is the number of the rollback that began the branch which made it."""
+    """The scores of one checkpoint. `branch` is the course that made it: the number of rollbacks by then."""
 
     step: Count
     branch: Count

@@ -54,16 +54,16 @@ class SideJobEnd:
 
 @dataclass(frozen=True)
 class SideJob:
-    """Try `number`, from 1, to score the checkpoint that `branch` made at `step`."""
+    """Try `number`, from 1, to score the checkpoint that `course` made at `step`."""
 
     run: RunDir
     step: int
-    branch: int
+    course: int
     number: int
 
     @property
     def folder(self) -> Path:
-        return _jobs_folder(self.run) / f"step-{self.step:08d}-branch-{self.branch}-try-{self.number}"
+        return _jobs_folder(self.run) / f"step-{self.step:08d}-branch-{self.course}-try-{self.number}"
 
     @property
     def log(self) -> Path:
@@ -72,7 +72,7 @@ class SideJob:
     @property
     def slurm_name(self) -> str:
         """The name by which its Slurm job is found. Unlike an id it is never reused, nor shared by a run's copy."""
-        return f"k3-eval-{self.step}-{self.branch}-{self.number}-{self.run.identity().id[:8]}"
+        return f"k3-eval-{self.step}-{self.course}-{self.number}-{self.run.identity().id[:8]}"
 
     def claim(self) -> bool:
         """Makes the try's folder, and returns whether this call did. Only one caller does, also on NFS."""
@@ -108,11 +108,11 @@ def _jobs_folder(run: RunDir) -> Path:
 
 
 def side_jobs(run: RunDir) -> list[SideJob]:
-    """Returns all tries, by step, branch and number."""
+    """Returns all tries, by step, course and number."""
     matches = filter(None, map(_FOLDER_NAME.fullmatch, locate(_jobs_folder(run)).names()))
     return [SideJob(run, *key) for key in sorted((int(m[1]), int(m[2]), int(m[3])) for m in matches)]
 
 
 def last_side_jobs(run: RunDir) -> dict[tuple[int, int], SideJob]:
-    """Returns the last try for each checkpoint, by its step and branch."""
-    return {(job.step, job.branch): job for job in side_jobs(run)}
+    """Returns the last try for each checkpoint, by its step and course."""
+    return {(job.step, job.course): job for job in side_jobs(run)}

@@ -186,7 +186,7 @@ def test_a_rollback_that_is_killed_anywhere_is_either_not_begun_or_finished_late
                 break
             except Killed:
                 pass
-        assert newest_step(folder) == (6 if RollbackHistory.of(folder).branch else 12)
+        assert newest_step(folder) == (6 if RollbackHistory.of(folder).course else 12)
         if (folder.checkpoints / "step-00000012").exists() and abandoned(folder, 1).committed():
             halfway.append(shutil.copytree(folder.path, tmp_path / f"halfway-{count}"))
         assert roll_back_to(folder.path, 6, (8, 8))["branch"] == 1 and len(events(folder.path, "rollback")) == 1
@@ -242,7 +242,7 @@ def test_the_frozen_records_are_read():
         [(4, 1), (5, 2)],
         2,
     )
-    assert [lineage.branch_of(step) for step in (2, 3)] == [0, 2]
+    assert [lineage.course_of(step) for step in (2, 3)] == [0, 2]
     assert read_timing(frozen)["slowest"]["node"] == "b" and read_timing(frozen)["cause"] == "slow_host"
 
 

@@ -58,14 +58,14 @@ class RemoteTier(Tier):
         """Returns the tier according to the remote folder's own copy of the rollback history, with no run directory."""
         return cls(REMOTE, folder / "checkpoints", RollbackHistory.read(folder))
 
-    def _of_branch(self, branch: int) -> Tier:
-        return Tier(REMOTE, self.root.parent / f"{self.root.name}-branch-{branch}" if branch else self.root)
+    def _of_course(self, course: int) -> Tier:
+        return Tier(REMOTE, self.root.parent / f"{self.root.name}-branch-{course}" if course else self.root)
 
     def at(self, step: int) -> Checkpoint:
-        return self._of_branch(self.history.branch_of(step)).at(step)
+        return self._of_course(self.history.course_of(step)).at(step)
 
     def folders(self) -> list[Checkpoint]:
-        found = [c for branch in range(self.history.branch + 1) for c in self._of_branch(branch).folders()]
+        found = [c for course in range(self.history.course + 1) for c in self._of_course(course).folders()]
         # A folder counts only if it is in the course that its step now belongs to.
         return sorted((c for c in found if c == self.at(c.step)), key=lambda checkpoint: checkpoint.step)
 

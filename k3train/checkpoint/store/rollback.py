@@ -41,9 +41,9 @@ def new_rollback(to: int, skip: tuple[int, int] | None, reason: str, *, automati
     return Rollback(uuid.uuid4().hex, time.time(), to, list(skip) if skip else None, automatic, reason, in_remote)
 
 
-def abandoned(run: RunDir, branch: int) -> Tier:
-    """Returns the checkpoints that were left behind by the rollback that began `branch`."""
-    return Tier(SHARED, locate(run.path / f"rolled-back-{branch}"))
+def abandoned(run: RunDir, course: int) -> Tier:
+    """Returns the checkpoints that were left behind by the rollback that began `course`."""
+    return Tier(SHARED, locate(run.path / f"rolled-back-{course}"))
 
 
 def carry_out_rollback(run: RunDir, config: Config, attempt: int, record: Callable[[Event], None]) -> None:
@@ -110,7 +110,7 @@ def _finish_last_rollback(run: RunDir, attempt: int, record: Callable[[Event], N
     if not history.rollbacks or history.rollbacks[-1].settled:
         return
     rollback = history.rollbacks[-1]
-    destination = abandoned(run, history.branch)
+    destination = abandoned(run, history.course)
     for tier in (Tier.local(run), Tier.shared(run)):
         everything = Tier(tier.name, tier.root).folders()  # The run's own tier would hide the abandoned ones.
         for checkpoint in [c for c in everything if c.step > rollback.to]:
@@ -122,10 +122,10 @@ def _finish_last_rollback(run: RunDir, attempt: int, record: Callable[[Event], N
                 os.rename(checkpoint.folder.path, destination.at(checkpoint.step).folder.path)
         sync_folder(tier.root.path)
     recent = itertools.takewhile(lambda event: event.time > rollback.time - _CLOCK_SKEW_SECONDS, run.events.backward())
-    if not any(isinstance(event, RolledBack) and event.branch == history.branch for event in recent):
+    if not any(isinstance(event, RolledBack) and event.branch == history.course for event in recent):
         record(
             RolledBack(
-                branch=history.branch,
+                branch=history.course,
                 step=rollback.to,
                 from_step=rollback.from_step,
                 skip=(rollback.skip[0], rollback.skip[1]) if rollback.skip else None,

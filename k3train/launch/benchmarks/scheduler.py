@@ -30,10 +30,10 @@ _SLURM_NICE = "10000"
 
 
 def held_checkpoints(run: RunDir) -> dict[tuple[int, int], tuple[Checkpoint, BenchmarkHold]]:
-    """Returns the checkpoints that await their scores, with their holds, by step and branch."""
+    """Returns the checkpoints that await their scores, with their holds, by step and course."""
     history = RollbackHistory.of(run)
     holds = ((checkpoint, benchmark_hold(checkpoint)) for checkpoint in Tier.shared(run).folders())
-    return {(c.step, history.branch_of(c.step)): (c, hold) for c, hold in holds if hold and c.is_committed()}
+    return {(c.step, history.course_of(c.step)): (c, hold) for c, hold in holds if hold and c.is_committed()}
 
 
 def advance(run: RunDir, *, on_slurm: bool) -> None:
@@ -109,7 +109,7 @@ def _start(job: SideJob, config: Config, start: SideJobStart, pause: float) -> b
     if not job.claim():
         return True
     job.write_start(start)
-    command = ["-P", "-m", _JOB_MODULE, *map(str, (job.run, job.run.identity().id, job.step, job.branch, job.number))]
+    command = ["-P", "-m", _JOB_MODULE, *map(str, (job.run, job.run.identity().id, job.step, job.course, job.number))]
     try:
         start = _submit(job, config, start, command, pause) if start.on_slurm else _spawn(job, start, command, pause)
     except (K3Error, OSError) as error:

@@ -48,19 +48,19 @@ class SideJobEvents:
                 record(event)
 
     def _missing(self, job: SideJob) -> Iterator[Event]:
-        key = step, branch, number = job.step, job.branch, job.number
+        key = step, course, number = job.step, job.course, job.number
         if key in self._ended:
             return
         start = None if key in self._started else job.start()
         if start and start.name:
             self._started.add(key)
-            yield BenchmarksStarted(step=step, branch=branch, number=number, job=start.name)
+            yield BenchmarksStarted(step=step, branch=course, number=number, job=start.name)
         if end := job.end():
             self._ended.add(key)
             if end.reason is None:
-                yield BenchmarksScored(step=step, branch=branch, number=number, scores=end.scores)
+                yield BenchmarksScored(step=step, branch=course, number=number, scores=end.scores)
             elif not end.called_off:
-                yield BenchmarksFailed(step=step, branch=branch, number=number, reason=end.reason, gave_up=end.gave_up)
+                yield BenchmarksFailed(step=step, branch=course, number=number, reason=end.reason, gave_up=end.gave_up)
 
 
 def main(sidecar: Sidecar, where: str) -> int:

@@ -204,28 +204,28 @@ class MlflowSync:
         events = {event.branch: event for event in self._history.events if isinstance(event, RolledBack)}
         columns = self._history.columns
         rollbacks = {}
-        for branch, step in sorted(self._history.rollback_targets().items()):
-            if event := events.get(branch):
-                rollbacks[branch] = _Rollback(step, event.time, list(event.skip) if event.skip else None, event.reason)
+        for course, step in sorted(self._history.rollback_targets().items()):
+            if event := events.get(course):
+                rollbacks[course] = _Rollback(step, event.time, list(event.skip) if event.skip else None, event.reason)
             else:
-                first_row = np.argmax(columns["branch"] == branch)
-                rollbacks[branch] = _Rollback(step, float(columns["time"][first_row]))
+                first_row = np.argmax(columns["branch"] == course)
+                rollbacks[course] = _Rollback(step, float(columns["time"][first_row]))
         return rollbacks
 
-    def _run_of_course(self, branch: int) -> MlflowRun:
+    def _run_of_course(self, course: int) -> MlflowRun:
         """Returns a course's MLflow run, which it creates if there is none."""
-        if branch in self._course_runs:
-            return self._course_runs[branch]
+        if course in self._course_runs:
+            return self._course_runs[course]
         identity = self._run.identity()
         name = self._config.run.name
-        if branch == 0:
+        if course == 0:
             mlflow_run = MlflowRun(self._client, self.experiment_id, identity.id, name, identity.time)
-        elif rollback := self._rollbacks().get(branch):
-            name = f"{name} (rollback {branch})"
-            mlflow_run = MlflowRun(self._client, self.experiment_id, f"{identity.id}-{branch}", name, rollback.time)
+        elif rollback := self._rollbacks().get(course):
+            name = f"{name} (rollback {course})"
+            mlflow_run = MlflowRun(self._client, self.experiment_id, f"{identity.id}-{course}", name, rollback.time)
         else:  # This run directory began on that course, as after a takeover from S3.
             mlflow_run = self._root
-        self._course_runs[branch] = mlflow_run
+        self._course_runs[course] = mlflow_run
         return mlflow_run
 
     def _run_at(self, timestamp: float) -> MlflowRun:
@@ -235,8 +235,8 @@ class MlflowSync:
     def _link_courses(self) -> MlflowRun:
         """Ends the MLflow run of each course that a rollback left, and links it to the next. Returns the newest run."""
         old = self._root
-        for branch, rollback in self._rollbacks().items():
-            new = self._run_of_course(branch)
+        for course, rollback in self._rollbacks().items():
+            new = self._run_of_course(course)
             details = {"step": rollback.step, "skip": rollback.skip, "reason": rollback.reason, "of": old.id}
             new.set_tags(
                 {f"k3.rollback_{name}": one_line(value) for name, value in details.items() if value is not None}
@@ -290,9 +290,9 @@ class MlflowSync:
     def _run_of_attempt(self, attempt: int) -> MlflowRun:
         """Returns the MLflow run of the course on which an attempt began."""
         columns = self._history.columns
-        branches = columns["branch"][columns["attempt"] == attempt]
-        if len(branches):
-            return self._run_of_course(int(branches[0]))
+        courses = columns["branch"][columns["attempt"] == attempt]
+        if len(courses):
+            return self._run_of_course(int(courses[0]))
         starts = (event.time for event in self._history.events if isinstance(event, Start) and event.attempt == attempt)
         return self._run_at(next(starts, math.inf))
 
@@ -309,22 +309,22 @@ class MlflowSync:
     def _send_steps(self) -> None:
         for records, offset in _read_batches(self._run.metrics, self._cursor.offset):
             self._history.update()
-            branch = self._cursor.branch
+            course = self._cursor.branch
             highest_step = self._cursor.step
             points: dict[int, list[metrics.Point]] = defaultdict(list)  # By course.
             for record in records:
                 if "loss" not in record:
                     continue
-                if record.get("branch", 0) != branch:
-                    branch = record.get("branch", 0)
+                if record.get("branch", 0) != course:
+                    course = record.get("branch", 0)
                     highest_step = 0
                 if record["step"] > highest_step:
-                    points[branch] += metrics.step_points(record)
+                    points[course] += metrics.step_points(record)
                     highest_step = record["step"]
                 else:
-                    points[branch] += metrics.rerun_points(record, self._history)
+                    points[course] += metrics.rerun_points(record, self._history)
             self._log_by_course(points)
-            self._advance_cursor(offset=offset, branch=branch, step=highest_step)
+            self._advance_cursor(offset=offset, branch=course, step=highest_step)
 
     def _send_checkpoints(self) -> None:
         for events, offset in _read_batches(self._run.events, self._cursor.events):
@@ -337,8 +337,8 @@ class MlflowSync:
             self._advance_cursor(events=offset)
 
     def _log_by_course(self, points: dict[int, list[metrics.Point]]) -> None:
-        for branch, course_points in points.items():
-            self._run_of_course(branch).log_points(course_points)
+        for course, course_points in points.items():
+            self._run_of_course(course).log_points(course_points)
 
     def _send_goodput(self, state: RunState) -> None:
         """Sends goodput at regular steps, and at the last step of a run that has ended.
@@ -346,7 +346,7 @@ class MlflowSync:
         Later records can change the category of earlier time. So a step that MLflow already has keeps its values.
         """
         steps = self._history.columns["step"]
-        branches = self._history.columns["branch"]
+        courses = self._history.columns["branch"]
         due_rows = np.flatnonzero(steps % interval(self._config.train.steps) == 0)
         if len(steps) and not state.is_live:
             due_rows = np.union1d(due_rows, [len(steps) - 1])
@@ -354,11 +354,11 @@ class MlflowSync:
         if not len(due_rows):
             return
         breakdown = TimeBreakdown(self._history, state, self._config.train.steps)
-        for branch in np.unique(branches[due_rows]).tolist():
-            mlflow_run = self._run_of_course(branch)
+        for course in np.unique(courses[due_rows]).tolist():
+            mlflow_run = self._run_of_course(course)
             stored_steps = [point.step for point in self._client.get_metric_history(mlflow_run.id, GOODPUT)]
             is_new = ~breakdown.rerun[due_rows] & ~np.isin(steps[due_rows], stored_steps)
-            rows = due_rows[(branches[due_rows] == branch) & is_new]
+            rows = due_rows[(courses[due_rows] == course) & is_new]
             mlflow_run.log_points(metrics.goodput_points(self._history, breakdown, rows))
         self._last_goodput_row = int(due_rows[-1])
 
@@ -420,7 +420,7 @@ class MlflowSync:
             return
         targets = self._history.rollback_targets()
         newest_course = max(targets, default=0)
-        new_targets = [step for branch, step in targets.items() if branch > self._cursor.sampled_on]
+        new_targets = [step for course, step in targets.items() if course > self._cursor.sampled_on]
         last_sent = min([self._cursor.sampled, *new_targets])
         for step in sampled_steps(self._run):
             samples = read_samples(self._run, step) if last_sent < step <= steps[-1] else None
@@ -433,7 +433,7 @@ class MlflowSync:
 
 
 def _course_at(timestamp: float, rollbacks: dict[int, _Rollback]) -> int:
-    return max((branch for branch, rollback in rollbacks.items() if rollback.time <= timestamp), default=0)
+    return max((course for course, rollback in rollbacks.items() if rollback.time <= timestamp), default=0)
 
 
 def _read_batches(log: Journal[Record], offset: int) -> Iterator[tuple[list[Record], int]]:

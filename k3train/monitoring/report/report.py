@@ -171,8 +171,8 @@ class Report:
     def undone_curves(self, points: int) -> list[Curve]:
         """Returns the primary metric over the steps that rollbacks undid, as one curve for each course."""
         rows = np.flatnonzero(self.breakdown.undone & ~self.breakdown.rerun)
-        branches = self.history.columns["branch"][rows]
-        curves = [self._downsample(rows[branches == n], self.primary_metric, points) for n in np.unique(branches)]
+        courses = self.history.columns["branch"][rows]
+        curves = [self._downsample(rows[courses == n], self.primary_metric, points) for n in np.unique(courses)]
         return [curve for curve in curves if curve]
 
     def _at_last_step(self, name: str) -> float | None:

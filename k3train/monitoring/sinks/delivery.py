@@ -38,7 +38,7 @@ class Cursor:
 
     offset: Count = 0
     """The byte after the last record that was handled."""
-    branch: Count = 0
+    branch: Count = 0  # The course: the number of rollbacks so far.
     """The number of rollbacks before the last step that was delivered."""
     step: Count = 0
     """The last step that was delivered. A step that is re-run after a restart is not delivered again."""
@@ -59,9 +59,9 @@ class SinkDelivery:
             "options": self._public_config["monitoring"]["sinks"][spec.index]["options"],
         }
         self._history = RunHistory(run)
-        self._goodput: dict[tuple[int, int], dict[str, float]] = {}  # By branch and step.
+        self._goodput: dict[tuple[int, int], dict[str, float]] = {}  # By course and step.
         self._worker: SinkWorker | None = None
-        self._open_branch: int | None = None  # The branch for which the sink has been started.
+        self._open_course: int | None = None  # The course for which the sink has been started.
         self._stored = self._read_cursor()  # How far the sink has stored the log.
         self._logged = self._stored  # How far it has been given the log.
 
@@ -99,9 +99,9 @@ class SinkDelivery:
             self._flush()
 
     def _log(self, record: Entry) -> None:
-        branch = record.get("branch", 0)
-        metrics = named_metrics(record) | self._goodput_at(branch, record["step"])
-        worker = self._started_worker(branch)
+        course = record.get("branch", 0)
+        metrics = named_metrics(record) | self._goodput_at(course, record["step"])
+        worker = self._started_worker(course)
         try:
             worker.log(record["step"], metrics)
         except SinkRaised:
@@ -111,28 +111,28 @@ class SinkDelivery:
                 self._close_sink()
             raise
 
-    def _started_worker(self, branch: int) -> SinkWorker:
-        """Returns the worker, with an instance of the sink that has been started for `branch`."""
+    def _started_worker(self, course: int) -> SinkWorker:
+        """Returns the worker, with an instance of the sink that has been started for `course`."""
         if self._worker is None:
             self._worker = SinkWorker(self._spec)
-        if self._open_branch != branch:
+        if self._open_course != course:
             self._flush()
             self._close_sink()
             run_id = self._destination["id"]
-            self._worker.start(RunInfo(self._config.run.name, run_id, self._run.path, self._public_config, branch))
-            self._open_branch = branch
+            self._worker.start(RunInfo(self._config.run.name, run_id, self._run.path, self._public_config, course))
+            self._open_course = course
         return self._worker
 
     def _flush(self) -> None:
-        if self._worker and self._open_branch is not None:
+        if self._worker and self._open_course is not None:
             self._worker.flush()
             if self._worker.is_stored_on_flush:
                 self._store_cursor()
 
     def _close_sink(self) -> None:
-        if self._worker and self._open_branch is not None:
+        if self._worker and self._open_course is not None:
             self._worker.close()
-            self._open_branch = None
+            self._open_course = None
             self._store_cursor()
 
     def _end_worker(self) -> None:
@@ -140,28 +140,28 @@ class SinkDelivery:
         if self._worker:
             self._worker.terminate()
         self._worker = None
-        self._open_branch = None
+        self._open_course = None
         self._logged = self._stored
 
-    def _goodput_at(self, branch: int, step: int) -> dict[str, float]:
+    def _goodput_at(self, course: int, step: int) -> dict[str, float]:
         """Returns the ``goodput/`` metrics up to a step. Like MLflow, sinks get them only at intervals."""
         total_steps = self._config.train.steps
         every = interval(total_steps)
         if step % every and step != total_steps:
             return {}
-        if (branch, step) not in self._goodput:
+        if (course, step) not in self._goodput:
             # One pass over the history serves this step and all later ones, which a sink that is far behind needs.
             history = self._history.update()
             breakdown = TimeBreakdown(history, state_of(self._run), total_steps)
             steps = history.columns["step"]
-            branches = history.columns["branch"]
+            courses = history.columns["branch"]
             is_due = (steps % every == 0) | (steps == total_steps)
-            is_ahead = (branches > branch) | (steps >= step)
+            is_ahead = (courses > course) | (steps >= step)
             rows = np.flatnonzero(is_due & is_ahead & ~breakdown.rerun)
             self._goodput = defaultdict(dict)
             for row, metrics in zip(rows, goodput_metrics(history, breakdown, rows), strict=True):
-                self._goodput[int(branches[row]), int(steps[row])] = metrics
-        return self._goodput[branch, step]
+                self._goodput[int(courses[row]), int(steps[row])] = metrics
+        return self._goodput[course, step]
 
     def _read_cursor(self) -> Cursor:
         """Returns the stored cursor, or the start of the log if there is none that is readable and for this sink."""

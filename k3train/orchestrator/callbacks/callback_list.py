@@ -43,7 +43,7 @@ class CallbackList(Callback):
         nodes = gather_to_rank0(trainer.reporter.node)
         self._user_callbacks = user_callbacks
         self.profiler = ProfilerCallback(trainer)
-        self.corruption = CorruptionReporter(trainer.config, trainer.reporter, rollbacks.branch, anomalies)
+        self.corruption = CorruptionReporter(trainer.config, trainer.reporter, rollbacks.course, anomalies)
         self.weight_checksums = WeightChecksumCallback(trainer, nodes, self.corruption)
         self._callbacks: list[Callback] = [
             # This one comes first, so that its timing ends before the collectives of the others.

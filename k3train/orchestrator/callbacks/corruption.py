@@ -14,14 +14,14 @@ from k3train.rundir.reporter import RankReporter
 class CorruptionReporter:
     """Records each finding of corruption as an event and, on rank 0, as an anomaly.
 
-    An open anomaly marks later checkpoints as suspect, and keeps the last sound one from being pruned. `branch` is the
+    An open anomaly marks later checkpoints as suspect, and keeps the last sound one from being pruned. `course` is the
     number of rollbacks that the run has had.
     """
 
-    def __init__(self, config: Config, reporter: RankReporter, branch: int, anomalies: AnomalyLog | None) -> None:
+    def __init__(self, config: Config, reporter: RankReporter, course: int, anomalies: AnomalyLog | None) -> None:
         self._compare_every_steps = config.resilience.compare_every_steps
         self._reporter = reporter
-        self._branch = branch
+        self._course = course
         self._anomalies = anomalies
         self._listeners: list[Callable[[], None]] = []
 
@@ -44,4 +44,4 @@ class CorruptionReporter:
         for listener in self._listeners:
             listener()
         finding = replace(finding, attempt=self._reporter.attempt)
-        self._anomalies.add(corruption_anomaly(finding, self._branch, self._compare_every_steps))
+        self._anomalies.add(corruption_anomaly(finding, self._course, self._compare_every_steps))

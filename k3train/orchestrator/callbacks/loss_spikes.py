@@ -19,7 +19,7 @@ class LossSpikeCallback(Callback):
     """Feeds each step's loss to a `LossSpikeDetector`, and acts on what that finds. It runs on rank 0.
 
     A spike opens an *anomaly*, which keeps a checkpoint from before the spike from being pruned. A *regime* is a
-    stretch of steps whose losses can be compared, such as those on one data mixture. A *branch* is the part of the run
+    stretch of steps whose losses can be compared, such as those on one data mixture. A *course* is the part of the run
     between two rollbacks. A rollback goes back a *margin* of ``resilience.rollback_margin_steps`` before the spike.
     """
 
@@ -30,7 +30,7 @@ class LossSpikeCallback(Callback):
         self._reporter = trainer.reporter
         self._settings = trainer.config.resilience
         self._anomalies = anomalies
-        self._branch = rollbacks.branch
+        self._course = rollbacks.course
         automatic = [rollback for rollback in rollbacks.rollbacks if rollback.automatic]
         self._rollbacks_left = self._settings.max_rollbacks - len(automatic)
         self._remote_step = resumed.step if resumed and resumed.tier == REMOTE else None
@@ -70,13 +70,13 @@ class LossSpikeCallback(Callback):
         elif detector.length:
             first = detector.first_step
             reason = f"the loss spiked at step {first}, from about {detector.usual:.4f}, and has not come back"
-            self._anomalies.add(loss_anomaly("spike", first, self._branch, reason))
+            self._anomalies.add(loss_anomaly("spike", first, self._course, reason))
         else:
-            self._anomalies.end_spikes(self._branch, step)
+            self._anomalies.end_spikes(self._course, step)
         if detector.length == 1 and not self._is_recorded(step):
             self._reporter.record(
                 Spike(
-                    step=step, branch=self._branch, loss=loss, expected=detector.usual, grad_norm=metrics["grad_norm"]
+                    step=step, branch=self._course, loss=loss, expected=detector.usual, grad_norm=metrics["grad_norm"]
                 )
             )
         if detector.length == self._settings.rollback_after_steps and self._settings.max_rollbacks:
@@ -97,16 +97,16 @@ class LossSpikeCallback(Callback):
         first = self._detector.first_step
         reason = f"the loss rose from about {self._detector.usual:.4f}, and {outcome}"
         if self._anomalies.add(
-            loss_anomaly("divergence", first, self._branch, f"it diverged at step {first}: {reason}")
+            loss_anomaly("divergence", first, self._course, f"it diverged at step {first}: {reason}")
         ):
             self._reporter.record(Divergence(step=first, check="loss", reason=reason))
-        self._anomalies.end_spikes(self._branch, first)
+        self._anomalies.end_spikes(self._course, first)
 
     def _is_recorded(self, step: int) -> bool:
         """Returns whether an earlier attempt has already recorded a spike at this step."""
         try:
             spikes = self._reporter.run.events_of(Spike)
-            return any(spike.step == step and spike.branch == self._branch for spike in spikes)
+            return any(spike.step == step and spike.branch == self._course for spike in spikes)
         except OSError:
             return False
 

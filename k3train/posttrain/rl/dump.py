@@ -119,7 +119,7 @@ class RolloutDump:
         self._mesh = mesh
         self._reporter = reporter
         self._writer = DumpWriter(reporter.run, reporter.attempt, mesh.world.rank)
-        self._branch: int | None = None
+        self._course: int | None = None
         self._step = 0
 
     def add_round(self, step: int, number: int, groups: FinishedGroups, rewards: Rewards) -> dict[str, int]:
@@ -160,10 +160,10 @@ class RolloutDump:
             self._reporter.record(DumpFailed(step=self._step, count=lost, reason=reason))
 
     def _add(self, step: int, records: Sequence[tuple[Rollout, Record]]) -> None:
-        if self._branch is None:  # A pending rollback is carried out only after this object is made.
-            self._branch = read_once(lambda: RollbackHistory.of(self._reporter.run).branch)
+        if self._course is None:  # A pending rollback is carried out only after this object is made.
+            self._course = read_once(lambda: RollbackHistory.of(self._reporter.run).course)
         self._step = step
-        header = {"step": step, "attempt": self._reporter.attempt, "branch": self._branch, "time": time.time()}
+        header = {"step": step, "attempt": self._reporter.attempt, "branch": self._course, "time": time.time()}
         self._writer.add(step, [FORMAT.with_header(header | _whole(*pair)) for pair in records])
         own, reason = self._writer.take_losses()
         if lost := int(total(self._mesh, np.array([own]))[0]):

@@ -73,7 +73,7 @@ class Benchmarking:
         checkpoint = self._source.checkpoint
         self._step = checkpoint.step if checkpoint else None
         self._run = _run_of(request.source, checkpoint)
-        self._branch = RollbackHistory.of(self._run).branch_of(self._step or 0) if self._run else 0
+        self._course = RollbackHistory.of(self._run).course_of(self._step or 0) if self._run else 0
         may_record = self._run is not None and os.access(self._run.path, os.W_OK)
         if request.record and not may_record:
             raise InputError(
@@ -128,7 +128,7 @@ class Benchmarking:
             return None
         settings = self._config.benchmarks
         of_run = self._run.config().benchmarks if self._run else settings
-        evaluation = as_evaluation(result, self._step or 0, self._branch, settings, of_run)
+        evaluation = as_evaluation(result, self._step or 0, self._course, settings, of_run)
         if self._run and self._records:
             store(self._run, evaluation)
         return {"step": self._step, **result, "settings": evaluation.settings}
@@ -185,7 +185,7 @@ def request_side_job(path: str, step: int | None) -> dict[str, Any]:
     checkpoint = Tier.shared(run).at(step)
     if not checkpoint.is_committed():
         raise InputError(f"step {step} is only in checkpoint.remote. Score it with --tasks and --record.")
-    key = step, RollbackHistory.of(run).branch_of(step)
+    key = step, RollbackHistory.of(run).course_of(step)
     advance(run, on_slurm=on_slurm)
     if key not in held_checkpoints(run):
         earlier = last_side_jobs(run).get(key)

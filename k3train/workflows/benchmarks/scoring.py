@@ -46,7 +46,7 @@ def score_in_job(config: Config, task: RunBenchmarks, logs: Path, *, on_slurm: b
 
 
 def as_evaluation(
-    result: dict[str, Any], step: int, branch: int, settings: BenchmarksConfig, of_run: BenchmarksConfig
+    result: dict[str, Any], step: int, course: int, settings: BenchmarksConfig, of_run: BenchmarksConfig
 ) -> Evaluation:
     """Returns rank 0's result as a record. Its variant names the `settings` that differ from the run's own."""
     differing = {key: getattr(settings, key) for key in SCORE_KEYS if getattr(settings, key) != getattr(of_run, key)}
@@ -55,7 +55,7 @@ def as_evaluation(
     )
     scores = [Score(**score) for score in result["scores"]]
     recorded = settings.model_dump(mode="json", include=_RECORDED_KEYS)
-    return Evaluation(step, branch, time.time(), scores, variant, recorded, result["harness"])
+    return Evaluation(step, course, time.time(), scores, variant, recorded, result["harness"])
 
 
 def store(run: RunDir, evaluation: Evaluation) -> None:

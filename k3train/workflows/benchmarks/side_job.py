@@ -1,6 +1,6 @@
 """A side job: scores one held checkpoint with the run's own settings, and then starts whatever is due next.
 
-Usage: ``python -m k3train.workflows.benchmarks.side_job RUN RUN_ID STEP BRANCH TRY slurm|local [PAUSE]``.
+Usage: ``python -m k3train.workflows.benchmarks.side_job RUN RUN_ID STEP COURSE TRY slurm|local [PAUSE]``.
 """
 
 from __future__ import annotations
@@ -31,9 +31,9 @@ from k3train.signals import STOP_SIGNALS
 from k3train.workflows.benchmarks.scoring import as_evaluation, score_in_job, store
 
 
-def main(path: str, run_id: str, step: str, branch: str, number: str, where: str, pause: str = "0") -> int:
+def main(path: str, run_id: str, step: str, course: str, number: str, where: str, pause: str = "0") -> int:
     """Runs one try, and returns the exit status."""
-    job = SideJob(RunDir(path), int(step), int(branch), int(number))
+    job = SideJob(RunDir(path), int(step), int(course), int(number))
     on_slurm = where == "slurm"
     if not on_slurm:
         _yield_to_training()
@@ -63,7 +63,7 @@ def main(path: str, run_id: str, step: str, branch: str, number: str, where: str
 
 def _score(job: SideJob, run_id: str, *, on_slurm: bool) -> SideJobEnd:
     _check_same_run(job.run, run_id)
-    held = held_checkpoints(job.run).get((job.step, job.branch))
+    held = held_checkpoints(job.run).get((job.step, job.course))
     run_config = job.run.config()
     settings = run_config.benchmarks
     if held is None or job.end() or not settings.tasks:
@@ -71,7 +71,7 @@ def _score(job: SideJob, run_id: str, *, on_slurm: bool) -> SideJobEnd:
     config = with_model(side_job_config(run_config, on_slurm=on_slurm), PretrainedSource.of_checkpoint(held[0]))
     result = score_in_job(config, RunBenchmarks(), job.folder, on_slurm=on_slurm)
     handle_stop_signals(lambda _: None)
-    evaluation = as_evaluation(result, job.step, job.branch, settings, settings)
+    evaluation = as_evaluation(result, job.step, job.course, settings, settings)
     _check_same_run(job.run, run_id)
     store(job.run, evaluation)
     main_scores = {name: score.value for name, score in evaluation.by_name().items() if not score.is_subtask}
