@@ -81,7 +81,7 @@ class Trainer:
             config, reporter, mesh.device, self.module.checkpoint_shards, self._state_dict
         )
         self._phase_index: int | None = None
-        self._branch = 0  # The number of rollbacks so far.
+        self._course = 0  # The number of rollbacks so far.
 
     def fit(self) -> int:
         """Trains until the last step or a request to stop, and returns the exit status."""
@@ -166,7 +166,7 @@ class Trainer:
         self._check_ranks_share_data()
         # The history of rollbacks is read only now, since the resume may have fetched it from checkpoint.remote.
         rollbacks = broadcast_from_rank0(lambda: RollbackHistory.of(reporter.run))
-        self._branch = rollbacks.branch
+        self._course = rollbacks.course
         self.module.skip_batches(rollbacks.skipped_batches())
         self._kernels.settle(state)
 
@@ -252,8 +252,8 @@ class Trainer:
             return
         run = self.reporter.run
         confirm_lease(run, self.reporter.attempt)  # This raises if a later attempt has taken over the run directory.
-        branch = {"branch": self._branch} if self._branch else {}
-        run.metrics.append({"attempt": self.reporter.attempt, **branch, **metrics, "time": time.time()})
+        course = {"branch": self._course} if self._course else {}
+        run.metrics.append({"attempt": self.reporter.attempt, **course, **metrics, "time": time.time()})
 
     def _record_ready(self) -> None:
         counts = parameters(self.config.model)
