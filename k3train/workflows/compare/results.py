@@ -14,7 +14,7 @@ from k3train.checkpoint.store.fingerprints import saved_fingerprints
 from k3train.checkpoint.store.tiers import newest_run_state
 from k3train.config import Config
 from k3train.config.flops import token_flops, tower_flops
-from k3train.config.phases import steps_by_segment
+from k3train.config.token_counts import TokenCounts
 from k3train.errors import InputError, K3Error
 from k3train.launch.activity import ACTIVE, activity
 from k3train.launch.slurm.client import job_states
@@ -47,6 +47,7 @@ class RunResult:
     divergence: str | None  # Why it counts as diverged.
     tokenizer: dict[str, Any] | None  # Its name and fingerprint, if there is a checkpoint to tell.
     fingerprints: dict[str, str]  # Of the datasets, by path, likewise.
+    counts: TokenCounts  # With the batches that its steps really had, before a resume or a branch changed them.
 
     @property
     def step(self) -> int:
@@ -54,17 +55,20 @@ class RunResult:
 
     @property
     def flops(self) -> float | None:
-        return training_flops(self.config, self.step)
+        return training_flops(self.config, self.step, self.counts)
 
 
-def training_flops(config: Config, step: int) -> float | None:
-    """Returns the model FLOPs of a run's steps up to `step`, as ``k3 plan`` counts them. None for RL or a draft."""
+def training_flops(config: Config, step: int, counts: TokenCounts | None = None) -> float | None:
+    """Returns the model FLOPs of a run's steps up to `step`, as ``k3 plan`` counts them. None for RL or a draft.
+
+    Without `counts`, all steps have the batches that the config gives.
+    """
     if config.rl.tasks or config.draft.tune:
         return None
     model = config.model
     return sum(
-        steps * each.tokens_per_step * (token_flops(model, each.seq_len / 2) + tower_flops(model, each.seq_len))
-        for each, steps in steps_by_segment(config, until=step)
+        tokens * (token_flops(model, seq_len / 2, config.lora) + tower_flops(model, seq_len, lora=config.lora))
+        for seq_len, tokens in (counts or TokenCounts(config, None)).by_seq_len(step).items()
     )
 
 
@@ -124,6 +128,7 @@ def _read(run: RunDir, sweep: str | None, state: str) -> RunResult:
         divergence=_divergence(run, config, record, validations),
         tokenizer=saved["tokenizer"] if saved else None,
         fingerprints=saved_fingerprints(saved) if saved else {},
+        counts=TokenCounts(config, saved),
     )
 
 
