@@ -6,10 +6,14 @@ two kinds of attention, AttnRes is the learned mix of residuals before each subl
 
 from __future__ import annotations
 
+import functools
+import math
 import re
 from dataclasses import dataclass
 
 from k3train.config import ModelConfig, VisionConfig
+from k3train.config.lora import LoraConfig
+from k3train.config.lora_parameters import adapter_specs
 
 _PATCH_VALUES = 3 * 14 * 14  # An RGB patch of 14 × 14 pixels.
 # A config does not say how many images its data has. This share of the tokens is assumed, in images of this many
@@ -132,30 +136,45 @@ def _attention_flops(model: ModelConfig, keys: float) -> float:
     return 6 * model.num_attention_heads * (model.qk_nope_head_dim + model.qk_rope_head_dim + model.v_head_dim) * keys
 
 
-def layer_flops(model: ModelConfig, keys: float) -> list[float]:
+@functools.lru_cache(maxsize=8)
+def _active_adapters(model: ModelConfig, lora: LoraConfig) -> tuple[int, ...]:
+    """Returns, for each layer, the parameters of LoRA's adapters that one token uses."""
+    counts = [0] * model.num_hidden_layers
+    for name, spec in adapter_specs(model, lora).items():
+        copies = model.num_experts_per_token if spec.is_expert_stack else 1
+        counts[int(name.split(".")[1])] += copies * math.prod(spec.shape[-2:])
+    return tuple(counts)
+
+
+def layer_flops(model: ModelConfig, keys: float, lora: LoraConfig | None = None) -> list[float]:
     """Returns each layer's FLOPs, forward and backward, for one token that attends to `keys` tokens.
 
-    A parameter that the token uses costs 6. KDA's recurrence costs 18·D² for each head: three matmuls with the state.
+    A parameter that the token uses costs 6, or 4 in the base of `lora`, which has no gradient. KDA's recurrence costs
+    18·D² for each head: three matmuls with the state.
     """
     recurrence = 18 * model.kda_num_heads * model.kda_head_dim**2
     mla = model.mla_layers
     active = _parameters_by_layer(model, model.num_experts_per_token)
-    return [6 * used + (_attention_flops(model, keys) if n in mla else recurrence) for n, used in enumerate(active)]
+    matmuls = [6 * used for used in active]
+    if lora:
+        matmuls = [4 * used + 6 * added for used, added in zip(active, _active_adapters(model, lora), strict=True)]
+    return [flops + (_attention_flops(model, keys) if n in mla else recurrence) for n, flops in enumerate(matmuls)]
 
 
-def head_flops(model: ModelConfig, keys: float) -> float:
+def head_flops(model: ModelConfig, keys: float, lora: LoraConfig | None = None) -> float:
     """Returns one token's FLOPs after the layers: the LM head, and the MTP layer with its own pass through the head."""
-    head = 6 * model.vocab_size * model.hidden_size
+    each = 4 if lora else 6
+    head = each * model.vocab_size * model.hidden_size
     return (
         head
-        + 6 * _mtp_parameters(model, model.num_experts_per_token)
+        + each * _mtp_parameters(model, model.num_experts_per_token)
         + model.num_nextn_predict_layers * (head + _attention_flops(model, keys))
     )
 
 
-def token_flops(model: ModelConfig, keys: float) -> float:
+def token_flops(model: ModelConfig, keys: float, lora: LoraConfig | None = None) -> float:
     """Returns the FLOPs of training on one text token that attends to `keys` tokens."""
-    return sum(layer_flops(model, keys)) + head_flops(model, keys)
+    return sum(layer_flops(model, keys, lora)) + head_flops(model, keys, lora)
 
 
 def draft_flops(model: ModelConfig, keys: float, unroll: int) -> float:
@@ -168,16 +187,17 @@ def draft_flops(model: ModelConfig, keys: float, unroll: int) -> float:
     return sum(layer_flops(model, keys)) / 3 + head + 4 * fusing + unroll * step
 
 
-def image_flops(model: ModelConfig, grid: tuple[int, int, int]) -> float:
+def image_flops(model: ModelConfig, grid: tuple[int, int, int], lora: LoraConfig | None = None) -> float:
     """Returns the FLOPs of the vision tower and projector, forward and backward, for one image or video.
 
-    `grid` is its size in patches: frames, rows and columns.
+    `grid` is its size in patches: frames, rows and columns. Under `lora` they only run forward.
     """
     assert model.vision is not None
     patches = grid[0] * grid[1] * grid[2]
     by_patch, by_token = _vision_parameters(model.vision, model.hidden_size)
     attention = 12 * model.vision.num_hidden_layers * model.vision.qkv_hidden_size * patches
-    return patches * (6 * by_patch + attention) + 6 * by_token * grid[1] * grid[2] / 4
+    flops = patches * (6 * by_patch + attention) + 6 * by_token * grid[1] * grid[2] / 4
+    return flops / 3 if lora else flops
 
 
 def images_per_sequence(length: int, media_share: float) -> int:
@@ -185,9 +205,13 @@ def images_per_sequence(length: int, media_share: float) -> int:
     return int(length * media_share) // IMAGE_TOKENS
 
 
-def tower_flops(model: ModelConfig, length: int, media_share: float = MEDIA_SHARE) -> float:
+def tower_flops(
+    model: ModelConfig, length: int, media_share: float = MEDIA_SHARE, lora: LoraConfig | None = None
+) -> float:
     """Returns the vision tower's FLOPs for each token of a sequence, at the assumed share of image tokens."""
-    return images_per_sequence(length, media_share) * image_flops(model, IMAGE_GRID) / length if model.vision else 0.0
+    if not model.vision:
+        return 0.0
+    return images_per_sequence(length, media_share) * image_flops(model, IMAGE_GRID, lora) / length
 
 
 def peak_tflops(device_name: str, dtype: str) -> float | None:

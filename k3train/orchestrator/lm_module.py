@@ -268,7 +268,7 @@ def mean_keys(batch: Batch) -> float:
 
 def batch_totals(batch: Batch, config: Config) -> BatchTotals:
     """Counts a batch's targets, for the next token and for the MTP layer, and the model's operations on it."""
-    flops = batch.ids.size * token_flops(config.model, mean_keys(batch))
-    flops += sum(image_flops(config.model, placed.item.grid) for placed in batch.media)
+    flops = batch.ids.size * token_flops(config.model, mean_keys(batch), config.lora)
+    flops += sum(image_flops(config.model, placed.item.grid, config.lora) for placed in batch.media)
     second = (batch.second_targets() >= 0).sum() if config.model.num_nextn_predict_layers else 0
     return BatchTotals([int((batch.targets >= 0).sum()), int(second)], round(flops / 1e6))

@@ -39,10 +39,15 @@ def checkpoint_bytes(config: Config) -> float:
     return shard_bytes(units_of(unsharded).everything) + table_bytes(unsharded)
 
 
+def weight_bytes(config: Config) -> float:
+    """Returns the size of all ranks' shards of the weights together."""
+    unsharded = config.replace(parallel=dict.fromkeys(("dp", "tp", "cp", "ep", "replicas"), 1))
+    return state_bytes(units_of(unsharded).everything)[0]
+
+
 def shard_bytes(units: Counter[Unit]) -> float:
     """Returns the bytes that a rank writes if it saves all that it holds, as the ranks of the first replica do."""
-    weights, _, state = state_bytes(units)
-    return weights + state
+    return sum(unit.saved_bytes * count for unit, count in units.items()) + state_bytes(units)[2]
 
 
 def saving_plan(

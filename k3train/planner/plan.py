@@ -156,8 +156,8 @@ class Planner:
         spent |= engines.added_seconds(training) if engines else {}
         seconds = sum(spent.values())
         tokens = phase.global_batch * phase.seq_len
-        flops = token_flops(config.model, phase.seq_len / 2)
-        flops += tower_flops(config.model, phase.seq_len, self.conditions.media_share)
+        flops = token_flops(config.model, phase.seq_len / 2, config.lora)
+        flops += tower_flops(config.model, phase.seq_len, self.conditions.media_share, config.lora)
         fullest = max(peaks, key=lambda peak: sum(peak.host().values()))
         shard = max(peak.shard for peak in peaks)
         host = {use: size * hardware.gpus_per_node / GIB for use, size in fullest.host().items()}

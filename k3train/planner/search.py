@@ -17,12 +17,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from k3train.config import Config
-from k3train.config.flops import parameters
 from k3train.config.memory import KINDS, MemoryConfig
 from k3train.config.parallel_checks import is_valid, world_size
 from k3train.planner.activation_model import rollouts
 from k3train.planner.activation_model.sizes import Conditions
-from k3train.planner.checkpoint_interval import checkpoint_bytes
+from k3train.planner.checkpoint_interval import checkpoint_bytes, weight_bytes
 from k3train.planner.costs.compute import ComputeCost
 from k3train.planner.costs.pipeline import PipelineCost
 from k3train.planner.costs.step import step_seconds, uneven_seconds
@@ -184,10 +183,10 @@ class Search:
         """Returns the best layout on the fewest GPUs on which one fits: a part of a node, or whole nodes."""
         hardware = self.hardware
         node = self.hardware.gpus_per_node
-        # Two lower bounds: the master weights stay on the GPUs, and a whole checkpoint is in memory twice, as the state
+        # Two lower bounds: the weights stay on the GPUs, and a whole checkpoint is in memory twice, as the state
         # and as its snapshot.
         least = max(
-            4 * parameters(self.space.config.model).total / hardware.usable_bytes,
+            weight_bytes(self.space.config) / hardware.usable_bytes,
             2 * self._checkpoint / (hardware.usable_bytes + hardware.usable_host_bytes / node),
         )
         counts = [n for n in self._gpu_counts(MOST_GPUS + 1) if n >= least]

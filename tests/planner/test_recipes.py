@@ -22,6 +22,7 @@ from tests.support.commands import k3
 
 GPUS = {"k3-1gpu": 1, "k3-8gpu": 8, "k3-64gpu": 64, "k3-sft": 512, "k3-rl": 448, "k3-pretrain-4096": 4096}
 GPUS |= dict.fromkeys(("k3-pretrain", "k3-64k", "k3-256k", "k3-1m", "k3-continue"), 1024)
+GPUS |= {"k3-sft-lora": 64}
 DATA = "data.sources=[builtin:python-stdlib]"
 
 

@@ -36,7 +36,14 @@ QUICK = [
         "parallel.pp=2 parallel.schedule=overlapped train.global_batch=6",
     )
 ]
+LORA = "train.lora.rank=8"
+PACKED = f"{LORA} train.qat=true model.moe_intermediate_size=128 model.num_experts=16 {BF16}"
 SLOW = [
+    f"{SHORT} {LORA} memory.activations=fp8 memory.elementwise=recompute {BF16}",
+    f"{SHORT} {PACKED} data.seq_len=32 train.global_batch=1",
+    f"{SHORT} {PACKED} parallel.dp=2 parallel.sharding=zero3 data.seq_len=64 train.global_batch=4",
+    f"{SHORT} {PACKED} parallel.tp=2 parallel.pp=2 memory.activations=recompute",
+    f"{LORA} model.preset=tiny-vision data.sources=[builtin:colours] train.micro_batch=2 train.global_batch=4",
     *(  # At this width, SiTU-GLU saves its inputs in FP8 itself.
         f"{SHORT} model.moe_intermediate_size=256 memory.activations={policies} {BF16}"
         for policies in ("fp8", "fp8_offload memory.elementwise=recompute")

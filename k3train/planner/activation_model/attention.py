@@ -146,8 +146,9 @@ class SymbolicAttention(SymbolicOperators):
         tokens = self.sizes.gathered_tokens
         outer = heads * (model.qk_nope_head_dim + model.v_head_dim)
         weights = outer * model.kv_lora_rank
-        cost = Cost("matmul", 2 * tokens * weights, 4 * tokens * weights)
-        both = self.op([latent], tokens * outer, saves=[latent], weights=weights, cost=cost)
+        saves = [] if self.units.lora else [latent]
+        cost = Cost("matmul", 2 * tokens * weights, (4 if saves else 2) * tokens * weights)
+        both = self.op([latent], tokens * outer, saves=saves, weights=weights, cost=cost)
         k = self.copy(both, tokens * heads * (model.qk_nope_head_dim + model.qk_rope_head_dim))
         return [k, self.tape.view(both, tokens * heads * model.v_head_dim)]
 

@@ -144,15 +144,15 @@ class ShardedStage:
         """Starts the all-gather of a unit's weights, unless they are here or on their way."""
         if unit not in self._gathered and unit not in self._arriving and unit.sharding.shards > 1:
             self._arriving.add(unit)
-            self._usage.add(GATHERED, unit.whole * unit.width)
-            self._usage.add_briefly(unit.shard * unit.width, GATHERED)
+            self._usage.add(GATHERED, unit.gathered_bytes)
+            self._usage.add_briefly(unit.gathered_bytes / unit.sharding.shards, GATHERED)
 
     def _gather(self, unit: Unit, *, forward: bool) -> None:
         """Waits for a unit's all-gather, and copies the weights out of its buffer."""
         if unit in self._gathered:
             return
         self._begin_gather(unit)
-        size = unit.whole * unit.width
+        size = unit.gathered_bytes
         usage = self._usage
         buffer = size if unit in self._arriving else 0
         if forward:
@@ -170,7 +170,7 @@ class ShardedStage:
         """Frees a unit's gathered weights."""
         if unit in self._gathered:
             self._gathered.remove(unit)
-            self._usage.add(GATHERED, -unit.whole * unit.width)
+            self._usage.add(GATHERED, -unit.gathered_bytes)
 
     def _finish(self, unit: Unit, *, reduce: bool, last: bool, complete: bool) -> None:
         """Ends a unit's backward pass: adds its gradients to the float32 sum, or reduces them.

@@ -17,7 +17,7 @@ from k3train.planner.activation_model.attention import SymbolicAttention
 from k3train.planner.activation_model.passes import Passes, play, play_forward
 from k3train.planner.activation_model.sizes import MicroBatchSizes
 from k3train.planner.activation_model.tape import Cost, Sent, Value
-from k3train.planner.activation_model.weights import LayerUnits, Unit, Units
+from k3train.planner.activation_model.weights import PACKED_BYTES, LayerUnits, Unit, Units
 from k3train.planner.expert_rows import hop_rows
 
 Part = int | Literal["embedding", "head"]  # A layer, all before the layers, or all after them.
@@ -67,6 +67,8 @@ class _SymbolicStage(SymbolicAttention):
         with self.tape.unit(self.units.mtp if last and model.num_nextn_predict_layers else None):
             if layers.start == 0:
                 residuals = [self.embed()]
+                if not (last or residuals[0].needs_gradient):  # A pipeline asks for the gradient of frozen embeddings.
+                    residuals = [Value(residuals[0].storage, residuals[0].count)]
             else:
                 count = model.residuals_before(layers.start)
                 residuals = [self.tape.given(self.sizes.local_tokens * model.hidden_size) for _ in range(count)]
@@ -140,7 +142,7 @@ class _SymbolicStage(SymbolicAttention):
             term_width=4,
             scratch=4 * scores + max(upcast, 0 if self.triton else 24 * scores),
             backward_scratch=scores * sizes.itemsize + upcast,
-            cost=Cost("matmul", 2 * tokens * weights, 4 * tokens * weights),
+            cost=Cost("matmul", 2 * tokens * weights, (2 if self.units.lora else 4) * tokens * weights),
         )
 
     def _moe(self, x: Value, unit: Unit) -> Value:
@@ -200,32 +202,34 @@ class _SymbolicStage(SymbolicAttention):
         experts = model.num_experts // sizes.ep
 
         def feed_forward(rows: Value, weights: Value, **replicas: Value) -> Value:
-            def matmul(name: str, x: Value, *features: int) -> Value:
-                replica = replicas.get(name)
-                sibling = name == "w1" and self.triton
-                return self.linear(
-                    name, x, *features, fp8_allowed=False, experts=experts, replica=replica, sibling=sibling
-                )
+            grouped = functools.partial(self.projections, fp8_allowed=False, experts=experts, replicas=replicas)
 
             def call() -> Value:
-                hidden = self.situ_glu(
-                    inner, matmul("w1", rows, width, inner), matmul("w3", rows, width, inner), weights
-                )
-                return matmul("w2", self.to_mxfp8(hidden), inner, width)
+                hidden = self.situ_glu(inner, *grouped(rows, width, {"w1": inner, "w3": inner}), weights)
+                return grouped(self.to_mxfp8(hidden), inner, {"w2": width})[0]
 
             return self.tape.sublayer("experts", call, rows, weights, *replicas.values())
 
         if not sizes.balanced:
             return feed_forward(rows, weights)
-        size = experts * width * inner * sizes.itemsize
+        unit = self.tape.current_unit
+        stack_bytes = experts * width * inner * (PACKED_BYTES if unit.packed else sizes.itemsize)
+        stacks = dict.fromkeys(("w1", "w2", "w3"), stack_bytes)
+        for name in sorted(unit.adapted):
+            assert self.units.lora and self.units.lora.rank
+            for part, side in zip("AB", (inner, width) if name == "w2" else (width, inner), strict=True):
+                stacks[f"{name}_lora_{part}"] = experts * self.units.lora.rank * side * sizes.itemsize
 
-        def borrow() -> Value:
+        def borrow(name: str) -> Value:
+            size = stacks[name]
             sent = Sent("expert_copies", size, size)
-            return self.op([], size / sizes.itemsize, scratch=size, backward_scratch=size, sent=sent)
+            replica = self.op([], size / sizes.itemsize, scratch=size, backward_scratch=size, sent=sent)
+            replica.needs_gradient |= self.tape.trains(name)
+            return replica
 
-        replicas = {name: self.tape.derived("recompute", borrow) for name in ("w1", "w2", "w3")}
-        # The rank's own experts run while all three stacks travel, and again while their gradients do.
-        in_flight = self.op([], 3 * size / sizes.itemsize)
+        replicas = {name: self.tape.derived("recompute", functools.partial(borrow, name)) for name in stacks}
+        # The rank's own experts run while all stacks travel, and again while their gradients do.
+        in_flight = self.op([], sum(stacks.values()) / sizes.itemsize)
         own = feed_forward(Value(rows.storage, width, needs_gradient=False), self.op([], 1, 4))
         own = self.op([own, in_flight], 0)
         outputs = feed_forward(rows, weights, **replicas)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from k3train.planner.activation_model.sizes import MicroBatchSizes
 from k3train.planner.activation_model.tape import Cost, Sent, Tape, Value
@@ -28,27 +28,74 @@ class SymbolicOperators:
         self.sizes = sizes
         self.model = sizes.model
         self.units = units
-        self.tape = Tape(sizes.memory, sizes.itemsize)
+        self.tape = Tape(sizes.memory, sizes.itemsize, only_matmuls_train=bool(units.lora))
         self.triton = sizes.conditions.triton
         self.op = self.tape.op
         self.in_decoder_layer = False
 
-    def linear(
+    def linear(self, name: str, x: Value, in_features: int, out_features: int, *, fp8_allowed: bool = True) -> Value:
+        """Records a linear layer with the weight `name`."""
+        return self.projections(x, in_features, {name: out_features}, fp8_allowed=fp8_allowed)[0]
+
+    def project(self, x: Value, in_features: int, **out_features: int) -> list[Value]:
+        """Records the matmuls of `x` with several weights, which are given by name."""
+        return self.projections(x, in_features, out_features)
+
+    def projections(
+        self,
+        x: Value,
+        in_features: int,
+        out_features: Mapping[str, int],
+        *,
+        fp8_allowed: bool = True,
+        experts: int = 0,
+        replicas: Mapping[str, Value] | None = None,
+    ) -> list[Value]:
+        """Does `project`, with the weights' adapters if they have any, as in `model/lora.py`.
+
+        With `experts` the matmuls are grouped over so many weights, or over their `replicas`.
+        """
+
+        def multiply(x: Value, in_features: int, widths: Mapping[str, int], *, is_seen: bool = False) -> list[Value]:
+            """Only for what `is_seen` outside the adapters may a memory policy use FP8."""
+            siblings = list(widths)[:-1] if self.triton or not experts else []
+            if is_seen and fp8_allowed:
+                self.tape.allow_fp8(x)
+            return [
+                self._matmul(name, x, in_features, width, experts, (replicas or {}).get(name), sibling=name in siblings)
+                for name, width in widths.items()
+            ]
+
+        rank = self.units.lora.rank or 0 if self.units.lora else 0
+        adapted = [name for name in out_features if name in self.tape.current_unit.adapted]
+        narrow = multiply(x, in_features, {f"{name}_lora_A": rank for name in adapted}, is_seen=True)
+        terms = {
+            name: multiply(self.copy(low), rank, {f"{name}_lora_B": out_features[name]})[0]
+            for name, low in zip(adapted, narrow, strict=True)
+        }
+        plain = dict(zip(out_features, multiply(x, in_features, out_features, is_seen=True), strict=True))
+        outputs = [self.add(y, terms[name]) if name in terms else y for name, y in plain.items()]
+        if terms:
+            self.tape.hold(*plain.values())
+        if fp8_allowed:
+            self.tape.allow_fp8(*outputs)
+        return outputs
+
+    def _matmul(
         self,
         name: str,
         x: Value,
         in_features: int,
         out_features: int,
+        experts: int,
+        replica: Value | None,
         *,
-        fp8_allowed: bool = True,
-        experts: int = 0,
-        replica: Value | None = None,
-        sibling: bool = False,
+        sibling: bool,
     ) -> Value:
         """Records a matmul with the weight `name`, or a grouped one over `experts` such weights or their `replica`.
 
         A `sibling` is followed by another matmul of `x`, and adds to that one's gradient of it. A frozen weight saves
-        no input.
+        no input, and a packed one is unpacked in each pass.
         """
         sizes = self.sizes
         trains = self.tape.trains(name)
@@ -58,9 +105,10 @@ class SymbolicOperators:
         weights = max(experts, 1) * in_features * out_features
         adds_in_kernel = self.triton if experts else sizes.conditions.gpu
         replicas = [replica] if replica else []
-        if fp8_allowed:
-            self.tape.allow_fp8(x)
-        y = self.op(
+        # The PyTorch backend looks each byte up by a 32-bit index.
+        is_packed = experts and self.tape.current_unit.packed and not trains
+        unpacked = weights * (sizes.itemsize + (0 if self.triton else 2)) if is_packed else 0
+        return self.op(
             [x, *replicas],
             x.count / in_features * out_features,
             saves=[x, *replicas] if trains else replicas,
@@ -68,18 +116,10 @@ class SymbolicOperators:
             is_matmul=True,
             adds_gradient=sibling and not float8,
             term_width=0 if adds_in_kernel else None,
-            scratch=x.count + weights if float8 else 0,
-            backward_scratch=x.count / in_features * out_features + weights if float8 else 0,
+            scratch=x.count + weights if float8 else unpacked,
+            backward_scratch=x.count / in_features * out_features + weights if float8 else unpacked,
             cost=Cost("grouped_matmul" if experts else "matmul", flops, flops, float8=float8),
         )
-        if fp8_allowed:
-            self.tape.allow_fp8(y)
-        return y
-
-    def project(self, x: Value, in_features: int, **out_features: int) -> list[Value]:
-        """Records the matmuls of `x` with several weights, which are given by name."""
-        last = list(out_features)[-1]
-        return [self.linear(name, x, in_features, width, sibling=name != last) for name, width in out_features.items()]
 
     def add(self, a: Value, b: Value) -> Value:
         return self.op([a, b], a.count, passes_gradient=True)
@@ -109,6 +149,8 @@ class SymbolicOperators:
             if self.triton:
                 return [self.op([x], x.count, x.storage.itemsize, saves=[x], weights=size)]
             y = self._normalise(x, size)
+            if self.units.lora:  # Only the gain's gradient needs `y`.
+                return [self.op([y], y.count)]
             return [self.op([y], y.count, saves=[y], weights=size, backward_scratch=y.size)]
 
         return self.tape.elementwise(call, x)[0]
@@ -298,14 +340,15 @@ class SymbolicOperators:
         logits = rows * vocabulary * (sizes.itemsize + (0 if self.triton else sizes.upcast_bytes))
         head = vocabulary * d
         self.op([], 0, cost=Cost(traffic=3 * tokens * vocabulary * sizes.itemsize))  # The softmax and its gradient.
+        gradient = head if self.tape.trains("lm_head") else 0
         if sizes.conditions.gpu and sizes.upcast_bytes:  # The logits are freed before the head's gradient is rounded.
-            logits = max(0, logits - head * sizes.itemsize)
+            logits = max(0, logits - gradient * sizes.itemsize)
         return self.op(
             [hidden],
             1,
-            extra_saved=hidden.size + head * sizes.itemsize,
-            weights=head,
-            scratch=logits + head * sizes.upcast_bytes + rows * d * sizes.itemsize,
-            cost=Cost("matmul", 6 * tokens * head),
+            extra_saved=hidden.size + gradient * sizes.itemsize,
+            weights=gradient,
+            scratch=logits + gradient * sizes.upcast_bytes + rows * d * sizes.itemsize,
+            cost=Cost("matmul", tokens * (4 * head + 2 * gradient)),
             sent=Sent("tp", 8 * tokens * (sizes.tp - 1), 0),
         )

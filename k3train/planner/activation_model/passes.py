@@ -280,7 +280,7 @@ class _Player:
     def backward(self, ops: Sequence[Op], outputs: Sequence[Value], zero_bubble: bool) -> None:
         """Plays the backward pass, and then the weight gradients that it has deferred if `zero_bubble`."""
         self._pass = self.passes.backward
-        gradients = {x: _Gradient(0) for x in outputs}  # The pipeline has received these, and holds them.
+        gradients = {x: _Gradient(0) for x in outputs if x.needs_gradient}  # The pipeline has received and holds them.
         deferred: dict[Unit, list[tuple[Op, _Gradient]]] = {}
         self._reach(self._reached - 1 if self._reached else 0)
         for op in reversed(ops):

@@ -84,12 +84,12 @@ class RankMemory:
 
 
 def state_bytes(units: Counter[Unit]) -> tuple[float, float, float]:
-    """Returns the bytes of a rank's master weights, of their gradients, and of its optimizer state."""
+    """Returns the bytes of a rank's stored weights, of their gradients, and of its optimizer state."""
     weights = 0.0
     gradients = 0.0
     state = 0.0
     for unit, count in units.items():
-        weights += 4 * count * unit.shard
+        weights += count * unit.stored_bytes
         gradients += 4 * count * unit.trained_shard
         # All is float32. AdamW has two tensors of state for a weight, and Muon one.
         state += 4 * count * (2 * unit.trained - unit.muon) / unit.sharding.shards
@@ -98,7 +98,7 @@ def state_bytes(units: Counter[Unit]) -> tuple[float, float, float]:
 
 def quantized_bytes(units: Counter[Unit]) -> float:
     """Returns the bytes of the rounded copy of the experts' shards, in quantization-aware training."""
-    return sum(unit.shard * unit.width * count for unit, count in units.items() if unit.kind == "experts")
+    return sum(unit.rounded_bytes * count for unit, count in units.items())
 
 
 def router_stats_bytes(config: Config) -> int:

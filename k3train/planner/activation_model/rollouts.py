@@ -6,10 +6,12 @@ Neither saves activations or has gradients. It assumes the worst case, in which 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter
 from dataclasses import replace
 
 from k3train.config import Config, ModelConfig
+from k3train.config.lora import LoraConfig
 from k3train.config.memory import MemoryConfig
 from k3train.config.pipeline_split import stage_layers
 from k3train.planner.activation_model.fsdp import ShardedStage
@@ -119,7 +121,10 @@ def _teachers(rank: RankMemory) -> list[tuple[Config, Counter[Unit]]]:
     config = rank.config.replace(train={"freeze": (), "unfreeze": ()})
     known = rank.sizes.conditions.teachers
     models = [*known, *[config.model] * (len(config.distill.teachers) - len(known))]
-    configs = [config.model_copy(update={"model": _text_only(model)}) for model in models]
+    configs = [
+        config.model_copy(update={"model": _text_only(model)}).replace(train={"lora": lora or LoraConfig()})
+        for model, lora in itertools.zip_longest(models, rank.sizes.conditions.teacher_adapters)
+    ]
     return [
         (each, Counter(unit for layers in _own_stages(rank, each) for unit in units_of(each).of_stage(layers)))
         for each in configs

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from k3train.config import Config, ModelConfig
 from k3train.config.context_methods import exchanges_kda_heads, is_short_kda_segment
 from k3train.config.flops import MEDIA_SHARE
+from k3train.config.lora import LoraConfig
 from k3train.config.memory import MemoryConfig
 from k3train.config.parallel_checks import ranks_per_node_asked, uses_ulysses
 from k3train.config.phases import PhaseSettings
@@ -31,6 +32,8 @@ class Conditions:
     """The ranks that share a node, unless ``parallel.ranks_per_node`` says otherwise."""
     teachers: tuple[ModelConfig, ...] = ()
     """The sizes of those distillation teachers that could be read."""
+    teacher_adapters: tuple[LoraConfig | None, ...] = ()
+    """Their adapters, for those that are LoRA runs."""
 
     @classmethod
     def of(cls, config: Config, media_share: float = MEDIA_SHARE) -> Conditions:
@@ -69,6 +72,7 @@ class MicroBatchSizes:
     fp8_matmuls: bool
     qk_clip: bool
     qat: bool
+    lora: LoraConfig | None
 
     @classmethod
     def of(cls, config: Config, phase: PhaseSettings, conditions: Conditions) -> MicroBatchSizes:
@@ -93,6 +97,7 @@ class MicroBatchSizes:
             fp8_matmuls=config.train.fp8_matmuls,
             qk_clip=bool(config.optim.qk_clip),
             qat=phase.qat,
+            lora=config.lora,
         )
 
     @property

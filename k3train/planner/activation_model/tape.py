@@ -162,9 +162,14 @@ class SymbolicRecomputation:
 
 
 class Tape:
-    """The operations of one micro-batch's forward pass through one stage, in order."""
+    """The operations of one micro-batch's forward pass through one stage, in order.
 
-    def __init__(self, memory: MemoryConfig, itemsize: int) -> None:
+    With `only_matmuls_train`, as under LoRA, no other operation has a weight gradient. One whose inputs need no
+    gradient then saves nothing, and has no backward pass.
+    """
+
+    def __init__(self, memory: MemoryConfig, itemsize: int, *, only_matmuls_train: bool = False) -> None:
+        self.only_matmuls_train = only_matmuls_train
         self.memory = memory
         self.itemsize = itemsize
         self.ops: list[Op] = []
@@ -175,6 +180,10 @@ class Tape:
         self._recomputation: SymbolicRecomputation | None = None
         self._stashes: list[Storage] = []
         self._units: list[Unit] = []
+
+    @property
+    def current_unit(self) -> Unit:
+        return self._units[-1]
 
     def trains(self, name: str) -> bool:
         """Whether the weight `name` of the current FSDP unit is trained."""
@@ -217,6 +226,14 @@ class Tape:
         The other arguments are the fields of `Op`.
         """
         output = Value(Storage(count, itemsize or self.itemsize), count)
+        if self.only_matmuls_train:
+            weights = weights if is_matmul else 0
+            output.needs_gradient = bool(weights) or any(x.needs_gradient for x in inputs)
+        if not output.needs_gradient:
+            saves = ()
+            saves_output = False
+            extra_saved = 0
+            saved_indices = 0
         extras = []
         if extra_saved:
             extras.append(Storage(extra_saved / 4, 4))

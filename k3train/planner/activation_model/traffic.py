@@ -57,7 +57,7 @@ class ShardingBytes(NamedTuple):
 
 def sharding_bytes(config: Config, unit: Unit) -> ShardingBytes:
     """Returns the bytes of a unit's all-gathers and gradient reductions."""
-    gather = (unit.whole - unit.shard) * unit.width
+    gather = unit.gathered_bytes * (1 - 1 / unit.sharding.shards)
     reduce = (unit.trained - unit.trained_shard) * 4
     per_micro_batch = 0
     per_step = 0

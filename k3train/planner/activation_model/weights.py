@@ -14,10 +14,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from k3train.config import Config, ModelConfig
+from k3train.config.lora import LoraConfig
+from k3train.config.lora_parameters import adapted_names, specs_with_lora
 from k3train.config.parameters import ParameterSpec, Split, parameter_specs
 
 # `PlannedWeight.cut` for each way to split a parameter.
 _CUTS = {Split.NONE: "", Split.OUTPUTS: "rows", Split.INPUTS: "columns", Split.EXPERTS: "experts"}
+PACKED_BYTES = 17 / 32  # Of a value in MXFP4, with its share of a scale.
 
 
 class PlannedWeight(NamedTuple):
@@ -56,6 +59,12 @@ class Unit:
     trained: int  # The part of `whole` that is not frozen.
     muon: int  # The part of `trained` that has one tensor of optimizer state. AdamW's part has two.
     by_rows: bool  # Whether FSDP shards each expert's rows. Gathering then needs a copy, to put them in order.
+    gathered_bytes: int  # What FSDP gathers. That leaves out packed experts which are not sharded.
+    stored_bytes: int  # Of a rank's shards: float32 master weights, or LoRA's base in its own precision.
+    saved_bytes: int  # The part of `stored_bytes` that a checkpoint has.
+    rounded_bytes: int  # Of the copy of its shards that quantization-aware training rounds.
+    packed: int  # The part of `whole` that is packed in MXFP4.
+    adapted: frozenset[str]  # The last parts of the names of the weights that have LoRA's adapters.
 
     @property
     def gradient_width(self) -> int:
@@ -63,22 +72,23 @@ class Unit:
         return self.width if self.kind == "table" else 4
 
     @property
-    def shard(self) -> int:
-        return self.whole // self.sharding.shards
-
-    @property
     def trained_shard(self) -> int:
         return self.trained // self.sharding.shards
 
 
 @functools.lru_cache(maxsize=256)
-def _specs_under(model: ModelConfig, prefix: str) -> Specs:
-    """Returns the parameters, without buffers, whose names begin with `prefix`."""
+def _specs_under(model: ModelConfig, prefix: str, lora: LoraConfig | None = None) -> Specs:
+    """Returns the parameters, without buffers, whose names begin with `prefix`. No experts among them are packed."""
     return {
         name.removeprefix(prefix).removesuffix(".weight"): spec
-        for name, spec in parameter_specs(model).items()
+        for name, spec in specs_with_lora(model, lora and lora.model_copy(update={"packed_base": False})).items()
         if name.startswith(prefix) and not spec.is_buffer
     }
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_under(names: Iterable[str], prefix: str) -> frozenset[str]:
+    return frozenset(name.removeprefix(prefix) for name in names if name.startswith(prefix))
 
 
 def _dense_weight(spec: ParameterSpec, tp: int) -> PlannedWeight:
@@ -94,9 +104,15 @@ def _dense_weight(spec: ParameterSpec, tp: int) -> PlannedWeight:
 def _expert_stack(spec: ParameterSpec, ep: int, shards: int) -> PlannedWeight:
     all_experts, rows, columns = spec.shape
     experts = all_experts // ep
-    if experts % shards and rows % shards == 0:  # FSDP shards the rows of each expert.
-        return PlannedWeight(rows, experts * columns, rows, _CUTS[spec.split], (rows, columns))
-    return PlannedWeight(experts, rows * columns, 1, _CUTS[spec.split], (rows, columns))
+    has_muon = bool(spec.muon_blocks)
+    if _is_sharded_by_rows(spec, ep, shards):
+        return PlannedWeight(rows, experts * columns, has_muon * rows, _CUTS[spec.split], (rows, columns))
+    return PlannedWeight(experts, rows * columns, int(has_muon), _CUTS[spec.split], (rows, columns))
+
+
+def _is_sharded_by_rows(stack: ParameterSpec, ep: int, shards: int) -> bool:
+    experts, rows, _ = stack.shape
+    return bool(experts // ep % shards) and rows % shards == 0
 
 
 class LayerUnits(NamedTuple):
@@ -110,7 +126,8 @@ class LayerUnits(NamedTuple):
 class Units:
     """A model's FSDP units under one layout. Layers that are alike share their `Unit` objects.
 
-    `width` is the bytes per value of ``train.dtype``, and `frozen` has the names of the frozen tensors.
+    `width` is the bytes per value of ``train.dtype``, and `frozen` has the names of the frozen tensors. `lora` is
+    as `Config.lora` gives it.
     """
 
     def __init__(
@@ -122,14 +139,16 @@ class Units:
         dense: Sharding,
         expert: Sharding,
         frozen: frozenset[str],
+        lora: LoraConfig | None,
     ) -> None:
+        self.lora = lora
         self._model = model
         self._width = width
         self._tp = tp
         self._ep = ep
         self._dense = dense
         self._expert = expert
-        self._frozen = {name.removesuffix(".weight") for name in frozen}
+        self._frozen = frozen
         self._layers_by_kind: dict[object, LayerUnits] = {}
         mla_layers = model.mla_layers
         self.layers = [
@@ -158,32 +177,48 @@ class Units:
         else:
             sharding = self._dense
             weights = {name: _dense_weight(spec, self._tp) for name, spec in specs.items()}
-        trained = {name: weight for name, weight in weights.items() if prefix + name not in self._frozen}
+        frozen_here = {name.removesuffix(".weight") for name in _names_under(self._frozen, prefix)}
+        trained = {name: weight for name, weight in weights.items() if name not in frozen_here}
         frozen = _last_parts(weights) - _last_parts(trained)
 
         def padded_size(some: Iterable[PlannedWeight]) -> int:
             return sum(-(-weight.rows // sharding.shards) * sharding.shards * weight.columns for weight in some)
 
+        width = 4 if kind == "core" else self._width
+        whole = padded_size(weights.values())
+        adapters = padded_size(weight for name, weight in weights.items() if specs[name].adapts)
+        packed = whole - adapters if kind == "experts" and self.lora and self.lora.packed_base else 0
+        packed_bytes = round(packed * PACKED_BYTES)
+        floats = whole - adapters - packed
+        # Only LoRA's base has no float32 master.
+        stored = 4 * adapters + floats * (width if self.lora else 4) + packed_bytes
         return Unit(
             kind=kind,
             weights=tuple(trained.values()),
             frozen=frozen,
             sharding=sharding,
-            width=4 if kind == "core" else self._width,
-            whole=padded_size(weights.values()),
+            width=width,
+            whole=whole,
             trained=padded_size(trained.values()),
             muon=padded_size(weight for weight in trained.values() if weight.block),
-            by_rows=kind == "experts" and any(weight.block > 1 for weight in weights.values()),
+            by_rows=kind == "experts"
+            and any(_is_sharded_by_rows(s, self._ep, sharding.shards) for s in specs.values()),
+            gathered_bytes=(whole - packed) * width + (packed_bytes if sharding.shards > 1 else 0),
+            stored_bytes=stored // sharding.shards,
+            saved_bytes=(4 * adapters if self.lora else stored) // sharding.shards,
+            rounded_bytes=floats * width // sharding.shards if kind == "experts" else 0,
+            packed=packed,
+            adapted=_last_parts(spec.adapts.removesuffix(".weight") for spec in specs.values() if spec.adapts),
         )
 
     def _layer(self, prefix: str, *, mla: bool, dense: bool, model: ModelConfig | None = None) -> LayerUnits:
-        frozen = frozenset(name.removeprefix(prefix) for name in self._frozen if name.startswith(prefix))
-        key = (mla, dense, frozen)
+        adapted = adapted_names(self._model, self.lora) if self.lora else ()
+        key = (mla, dense, _names_under(self._frozen, prefix), _names_under(adapted, prefix))
         if key not in self._layers_by_kind:
             own: Specs = {}
             core: Specs = {}
             experts: Specs = {}
-            for name, spec in _specs_under(model or self._model, prefix).items():
+            for name, spec in _specs_under(model or self._model, prefix, self.lora).items():
                 if spec.is_expert_stack:
                     experts[name] = spec
                 elif spec.float32 and self._width < 4:
@@ -228,4 +263,5 @@ def units_of(config: Config) -> Units:
     expert_replicas = math.gcd(parallel.replicas, expert_holders)
     dense = Sharding(dense_holders // parallel.replicas, parallel.replicas)
     expert = Sharding(expert_holders // expert_replicas, expert_replicas)
-    return units_for(config.model, value_bytes(config), parallel.tp, parallel.ep, dense, expert, config.frozen)
+    width = value_bytes(config)
+    return units_for(config.model, width, parallel.tp, parallel.ep, dense, expert, config.frozen, config.lora)

@@ -141,7 +141,9 @@ def _model_cost(sizes: MicroBatchSizes, frozen: frozenset[str], hardware: Hardwa
 
 def _parts(sizes: MicroBatchSizes, frozen: frozenset[str], hardware: Hardware) -> list[_TracedPart]:
     """Returns the embedding, each layer and the head. One layer stands for all that have the same FSDP units."""
-    units = units_for(sizes.model, sizes.itemsize, sizes.tp, 1, Sharding(), Sharding(), frozen)
+    # What it costs to unpack experts depends on ep, so `WeightCost` has that.
+    lora = sizes.lora and sizes.lora.model_copy(update={"packed_base": False})
+    units = units_for(sizes.model, sizes.itemsize, sizes.tp, 1, Sharding(), Sharding(), frozen, lora)
     examples = {layer: index for index, layer in enumerate(units.layers)}
     traced = {layer: _traced(sizes, units, index, hardware) for layer, index in examples.items()}
     ends = replace(sizes, memory=MemoryConfig(vision=sizes.memory.policy("vision") if sizes.model.vision else None))

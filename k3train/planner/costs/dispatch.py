@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from k3train.config import Config
 from k3train.planner.activation_model.sizes import Conditions
-from k3train.planner.activation_model.weights import value_bytes
+from k3train.planner.activation_model.weights import PACKED_BYTES, value_bytes
 from k3train.planner.costs.links import link_seconds
 from k3train.planner.expert_rows import hop_rows
 from k3train.planner.hardware import Hardware
@@ -53,6 +53,8 @@ class DispatchCost(NamedTuple):
         last_matmul = 4 * model.num_experts_per_token * matrix / matmul_rate
         balanced = config.parallel.balanced_experts and in_node > 1
         borrowed = balanced * min(BORROWED, model.num_experts // config.parallel.ep) * 3 * matrix
+        lora = config.lora
+        copy_width = PACKED_BYTES if lora and lora.packed_base else itemsize
         one_layer = cls(
             link_seconds=first + sum(later),
             network_seconds=sum(hop.leaving * row * share for hop, share in zip(hops, shares, strict=True))
@@ -61,7 +63,7 @@ class DispatchCost(NamedTuple):
             beside_shared_seconds=min(first, shared),
             beside_gradient_seconds=min(first, sum(later) + last_matmul),
             latency_seconds=2 * len(hops) * rates.exchange_latency,
-            copy_seconds=link_seconds(rates, borrowed * itemsize, shares[-1]),
-            copy_kernel_seconds=borrowed * (5 * itemsize + 8) / rates.memory,
+            copy_seconds=link_seconds(rates, borrowed * copy_width, shares[-1]),
+            copy_kernel_seconds=borrowed * (4 * copy_width if lora else 5 * itemsize + 8) / rates.memory,
         )
         return cls(*(layers * seconds for seconds in one_layer))

@@ -85,10 +85,16 @@ def uneven_seconds(compute: ComputeCost, weights: WeightCost, pipeline: Pipeline
 def _kernel_seconds(compute: ComputeCost, weights: WeightCost) -> float:
     """Returns a micro-batch's kernels' time. With few tokens, the experts' matmuls wait for their weights."""
     whole = compute.whole
-    # The weight gradient reads and writes its float32 sum, which is four times the traffic of the weights.
-    weight_gradients = max(0.0, 4 * weights.expert_read_seconds - whole.expert_seconds / 3)
-    others = max(0.0, 2 * weights.expert_read_seconds - whole.expert_seconds * 2 / 3)
-    return whole.launch_seconds + whole.kernel_seconds + weights.handling_seconds + weight_gradients + others
+    read = weights.expert_read_seconds
+    if weights.trains_experts:
+        # The weight gradient reads and writes its float32 sum, which is four times the traffic of the weights.
+        waits = max(0.0, 4 * read - whole.expert_seconds / 3) + max(0.0, 2 * read - whole.expert_seconds * 2 / 3)
+    else:
+        # A recomputation of the experts alone stops before the last of their three matmuls.
+        policy = compute.memory.policy
+        passes = 2 + (1 if policy("residuals") == "recompute" else 2 / 3 * (policy("experts") == "recompute"))
+        waits = max(0.0, passes * read - whole.expert_seconds) + passes * weights.unpack_seconds
+    return whole.launch_seconds + whole.kernel_seconds + weights.handling_seconds + waits
 
 
 def _side_by_side(seconds: float, transfers: float, order: float) -> float:

@@ -17,6 +17,7 @@ from k3train.checkpoint.shards import shard_size
 from k3train.config import Config
 from k3train.errors import some
 from k3train.model.k3 import K3
+from k3train.model.lora import add_adapters
 from k3train.model.shard import TensorShard
 from k3train.orchestrator.lm_module import LMTrainModule
 from k3train.planner.dry_run.options import RehearsalFault
@@ -27,7 +28,10 @@ Shapes = Mapping[str, tuple[int, ...]]
 def whole_shapes(config: Config) -> Shapes:
     """Returns the shape of each tensor of the unsharded model."""
     with torch.device("meta"):
-        return {name: tuple(x.shape) for name, x in K3(config.model).state_dict().items()}
+        model = K3(config.model)
+    if config.lora:
+        add_adapters(model, config.model, config.lora)
+    return {name: tuple(x.shape) for name, x in model.state_dict().items()}
 
 
 def writers(name: str, slices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -136,9 +136,9 @@ def _flops_by_rank(step: StepTrace) -> list[float]:
     """Returns the model's FLOPs for one token, by pipeline rank. Recomputation does not count."""
     model = step.config.model
     length = step.phase.seq_len
-    layers = layer_flops(model, length / 2)
-    layers[-1] += token_flops(model, length / 2) - sum(layers)
-    layers[0] += tower_flops(model, length, step.media_share)
+    layers = layer_flops(model, length / 2, step.config.lora)
+    layers[-1] += token_flops(model, length / 2, step.config.lora) - sum(layers)
+    layers[0] += tower_flops(model, length, step.media_share, step.config.lora)
     stages = stage_layers(step.config)
     pp = step.config.parallel.pp
     return [sum(layers[layer] for stage in stages[rank::pp] for layer in stage) for rank in range(pp)]

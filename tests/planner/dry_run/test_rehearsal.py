@@ -75,6 +75,7 @@ def slow(*layouts):
             "cp=2 context_attention=latent data.seq_len=4096 train.global_batch=4",
             "model.hidden_size=128 model.moe_intermediate_size=128 data.seq_len=256 train.global_batch=4",
             "dp=2 ep=2 train.qat=true train.freeze=[embed_tokens.*]",
+            "dp=2 ep=2 balanced_experts=true train.qat=true train.lora.rank=4 memory.activations=recompute",
             "pp=4 train.global_batch=12",
             "pp=2 virtual_stages=2 dp=2 train.global_batch=24",
             "pp=3 virtual_stages=2 train.global_batch=12 model.num_hidden_layers=6",
