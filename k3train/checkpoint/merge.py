@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import defaultdict
 
 import torch
 from torch import Tensor
@@ -26,8 +26,8 @@ class Merge:
         self._dtype = dtype
         self._packed = packed
         # Sums of squares, by the name of the format.
-        self._updates: Counter[str] = Counter()
-        self._errors: Counter[str] = Counter()
+        self._updates: defaultdict[str, float] = defaultdict(float)
+        self._errors: defaultdict[str, float] = defaultdict(float)
 
     def read_rows(self, name: str, rows: slice) -> Tensor:
         """Returns some rows of a merged tensor, in float32."""

@@ -85,7 +85,9 @@ def base_of(state: dict[str, Any]) -> Base | None:
 def lora_of(state: dict[str, Any]) -> LoraConfig | None:
     """Returns the settings of the adapters that a checkpoint holds, as `Config.lora` does."""
     base = base_of(state)
-    return base and LoraConfig.model_validate(state["config"]["train"]["lora"] | {"packed_base": base.packed})
+    if base is None:
+        return None
+    return LoraConfig.model_validate(state["config"]["train"]["lora"] | {"packed_base": base.packed})
 
 
 def find_base(checkpoint: Checkpoint, state: dict[str, Any], named: str | None = None) -> str | None:
@@ -96,7 +98,7 @@ def find_base(checkpoint: Checkpoint, state: dict[str, Any], named: str | None =
     saved = None
     with suppress(InputError, OSError):
         saved = run.saved_config() if isinstance(checkpoint.folder, LocalPath) else None
-    return base.find(named, saved and saved.model.pretrained, run_dir=str(run) if saved else "RUN")
+    return base.find(named, saved.model.pretrained if saved else None, run_dir=str(run) if saved else "RUN")
 
 
 def base_path(config: Config) -> str | None:

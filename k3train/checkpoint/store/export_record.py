@@ -96,5 +96,5 @@ def _rollbacks_before(checkpoint: Checkpoint) -> int:
         history = RollbackHistory.read(tier.parent)
         if tier.name.startswith("rolled-back-"):
             history = history.before(int(tier.name.rpartition("-")[2]))
-        return history.branch_of(checkpoint.step)
+        return history.course_of(checkpoint.step)
     return 0

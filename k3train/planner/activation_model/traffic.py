@@ -59,8 +59,8 @@ def sharding_bytes(config: Config, unit: Unit) -> ShardingBytes:
     """Returns the bytes of a unit's all-gathers and gradient reductions."""
     gather = unit.gathered_bytes * (1 - 1 / unit.sharding.shards)
     reduce = (unit.trained - unit.trained_shard) * 4
-    per_micro_batch = 0
-    per_step = 0
+    per_micro_batch = 0.0
+    per_step = 0.0
     if config.parallel.sharding == "zero3":
         per_micro_batch += 2 * gather  # For the forward and for the backward pass.
     else:

@@ -45,13 +45,22 @@ class RunResult:
     validation: Entry  # Those of its last step with a validation.
     benchmarks: dict[str, dict[str, Any]]  # Each score's last `value`, with its `stderr` and `step`.
     divergence: str | None  # Why it counts as diverged.
-    tokenizer: dict[str, Any] | None  # Its name and fingerprint, if there is a checkpoint to tell.
-    fingerprints: dict[str, str]  # Of the datasets, by path, likewise.
+    saved: dict[str, Any]  # The state of its newest checkpoint, or nothing.
     counts: TokenCounts  # With the batches that its steps really had, before a resume or a branch changed them.
 
     @property
     def step(self) -> int:
         return self.record.get("step", 0)
+
+    @property
+    def tokenizer(self) -> dict[str, Any] | None:
+        """Its name and fingerprint, if there is a checkpoint to tell."""
+        return self.saved.get("tokenizer")
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Those of the datasets by path, if there is a checkpoint to tell."""
+        return saved_fingerprints(self.saved)
 
     @property
     def flops(self) -> float | None:
@@ -126,8 +135,7 @@ def _read(run: RunDir, sweep: str | None, state: str) -> RunResult:
             for name, (step, score) in latest_scores(run).items()
         },
         divergence=_divergence(run, config, record, validations),
-        tokenizer=saved["tokenizer"] if saved else None,
-        fingerprints=saved_fingerprints(saved) if saved else {},
+        saved=saved or {},
         counts=TokenCounts(config, saved),
     )
 
