@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
+from k3train.checkpoint.store.base import Base
 from k3train.checkpoint.store.resume_checks import check_continues, check_same_tokenizer
 from k3train.config import Config
 from k3train.config.deferred import MARKER, texts_in
@@ -118,6 +119,9 @@ def _check_steps_so_far(run: RunDir, old: Config, new: Config) -> None:
     if new.train.steps < step:
         raise InputError(f"train.steps={new.train.steps} is before step {step}, which the run has made. Use k3 stop.")
     state = {"step": step, "config": as_dict(old), **({"rl": {}} if old.rl.tasks else {})}
+    if old.lora:  # The base is loaded, so its place and its values need no check.
+        packed = bool(old.lora.packed_base)
+        state |= Base(None, None, old.run.seed, old.model.initializer_range, old.train.dtype, packed, {}).as_state()
     try:
         check_continues(new, state)
         if not old.rl.tasks and named_sources(old) != named_sources(new):

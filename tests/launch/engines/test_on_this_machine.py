@@ -8,6 +8,7 @@ import requests
 
 from tests.support.commands import events, k3, k3_json, started
 from tests.support.job_engines import (
+    COMMAND,
     ENVIRONMENT,
     SETTINGS,
     await_events,
@@ -98,3 +99,25 @@ def test_a_crash_loop_fails_the_run_with_its_cause_and_a_mended_run_cleans_up(tm
     k3(*training(run, *settings))
     assert k3_json("status", run)["state"] == "finished"
     assert not servers_of(run) and not (run / "engine-weights").exists()
+
+    assert "engine 0 has started" in k3("eval", run, "rl.engine.replicas=1", COMMAND).stderr
+    assert not (run / "engine-weights").exists()
+
+
+def test_a_change_restarts_the_engines_only_for_their_own_settings_and_a_bad_one_is_undone(tmp_path):
+    run = tmp_path / "run"
+    with started(
+        *training(run, "rl.engine.replicas=1", "train.lora.rank=4", "resilience.max_restarts_without_progress=0")
+    ):
+        await_step_with(run, 1)
+        k3("change", run, "optim.lr=1e-4", "--now")
+        await_step_with(run, 1)
+        assert len(events(run, "engine_started")) == 1
+
+        k3("change", run, "rl.engine.options=--block-size=wide")
+        (undone,) = await_events(run, "change_failed", 1)
+        assert "invalid int value" in undone["reason"]
+        await_events(run, "engine_started", 2)
+        await_step_with(run, 1)
+        k3("stop", run)
+        wait_for(lambda: not servers_of(run), "the engines to end", seconds=30)
