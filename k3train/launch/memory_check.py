@@ -43,11 +43,15 @@ def conditions_of(config: Config, media_share: float = MEDIA_SHARE) -> Condition
 
     `media_share` is the share of the tokens that are taken to come from images.
     """
-    sizes = []
+    sources = []
     for teacher in config.distill.teachers:
         with suppress(InputError, OSError):
-            sizes.append(read_held_pretrained(config, teacher.path).model)
-    return replace(Conditions.of(config, media_share), teachers=tuple(sizes))
+            sources.append(read_held_pretrained(config, teacher.path))
+    return replace(
+        Conditions.of(config, media_share),
+        teachers=tuple(source.model for source in sources),
+        teacher_adapters=tuple(source.lora for source in sources),
+    )
 
 
 def node_bytes(config: Config, ranks_per_node: int) -> float:

@@ -67,7 +67,8 @@ def schedule_text(plan: Values, width: int, unicode: bool) -> str:
     """Draws the learning rate over the steps, and under it each source's share and any change of length or batch."""
     steps = [point["step"] for point in plan["schedule"]["lr"]]
     rates = [point["lr"] for point in plan["schedule"]["lr"]]
-    phases = plan["schedule"]["phases"]
+    # The rate of a branch begins at its first own step, and what is said of the data must fit the drawing.
+    phases = [phase for phase in plan["schedule"]["phases"] if phase["last_step"] >= steps[0]]
     strips = _strips(phases)
     notes = [f"{name:.24} {summary}" for name, (_, summary) in strips.items()]
     columns = max(width - MARGIN - max((len(note) + 2 for note in notes), default=0), 30)
