@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from k3train import Run
 from k3train.errors import EXIT_STOPPED
-from tests.support.commands import events, k3_json, refusal, started, wait_for_step
+from tests.support.commands import events, k3_json, last_step, refusal, started, wait_for_step
 from tests.support.engines import KEY, random_export, serving
 from tests.support.policies import talking
 from tests.support.services import free_ports, wait_for
@@ -53,6 +55,7 @@ def test_staleness_holds_while_sampling_runs_on_and_through_a_resume_that_lowers
     assert run_loop(config, stop_after=7) == EXIT_STOPPED
     assert max(figures(config, "max_staleness")) == 1 and figures(config, "max_staleness")[4] == 1
     assert not events(config.run.dir, "rollouts_restarted")
+    assert len({ready["course"] for ready in events(config.run.dir, "ready")}) == 2  # So no step is compared.
     assert run_loop(limited(0, 9)) == 0
     assert figures(config, "max_staleness")[7:] == figures(config, "paused")[7:] == [0, 0]
     assert len(events(config.run.dir, "rollouts_restarted", step=8)) == 1
@@ -64,6 +67,21 @@ def test_a_run_whose_engines_are_all_down_says_so_after_its_wait(tmp_path, terse
     config = talking(tmp_path / "run", terse, f"rl.engine.urls={url}", "rl.engine.wait_seconds=1")
     assert f"no engine has been up for rl.engine.wait_seconds=1 ({url}: the connection failed" in run_loop(config)
     assert len(events(config.run.dir, "engine_down", url=url)) == 1
+
+
+def test_a_frozen_engine_holds_a_pipeline_up_only_for_the_timeout(tmp_path, terse, servers):
+    frozen = servers[0]
+    settings = ["parallel.pp=2", "rl.engine.max_staleness=2", "rl.engine.timeout_seconds=5", "train.steps=7"]
+    config = talking(tmp_path / "run", terse, urls_of(*servers), *settings)
+    with ThreadPoolExecutor(1) as thread:
+        status = thread.submit(run_loop, config)
+        wait_for(lambda: status.done() or last_step(config.run.dir, 1) >= 2, "step 2", pause=0.01)
+        frozen.process.send_signal(signal.SIGSTOP)
+        try:
+            assert status.result() == 0
+        finally:
+            frozen.process.send_signal(signal.SIGCONT)
+    assert figures(config, "engine_replicas")[::6] == [2, 1] and not any(figures(config, "failed"))
 
 
 @pytest.mark.timeout(1200)
