@@ -32,6 +32,7 @@ class Policy(NamedTuple):
     step: int  # The training step with which their tokens are marked.
     model: str | None  # The name of their adapter on the replicas.
     temperature: float
+    keeps_experts: bool = False  # Whether their rollouts get the experts that the engine chose.
 
 
 class _Pending(NamedTuple):
@@ -126,7 +127,7 @@ class EngineRequests:
             stop_ids=self._episodes.stop_ids(rollout),
             model=policy.model,
             # Earlier tokens keep the experts with which they were sampled, although newer weights read them again.
-            experts_from=rollout.positions_with_experts if self._config.rl.engine.replay_experts else None,
+            experts_from=rollout.positions_with_experts if policy.keeps_experts else None,
             images=rollout.images,
         )
 

@@ -95,7 +95,8 @@ class EngineSampler(Sampler):
         if version != self._policy.version:
             self.pause()
         temperature = self._config.rl.temperature if temperature is None else temperature
-        self._policy = Policy(version, self._updates() + 1, self._policy.model, temperature)
+        keeps_experts = self._settings.replay_experts and should_pause is not None  # An evaluation never pauses.
+        self._policy = Policy(version, self._updates() + 1, self._policy.model, temperature, keeps_experts)
         if self._dispatcher:
             self._dispatcher.begin()
         while True:
