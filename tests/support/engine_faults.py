@@ -1,5 +1,6 @@
 """Faults of an engine, as middleware: ``--middleware tests.support.engine_faults.NAME``."""
 
+import asyncio
 import os
 import signal
 
@@ -33,4 +34,11 @@ async def dies_in_later_loads(request, call_next):
 async def freezes_in_later_loads(request, call_next):
     if _is_later_load(request):
         os.kill(os.getpid(), signal.SIGSTOP)
+    return await call_next(request)
+
+
+async def hangs_in_later_loads(request, call_next):
+    """The server still answers its other routes, as when only a worker hangs."""
+    if _is_later_load(request):
+        await asyncio.Event().wait()
     return await call_next(request)

@@ -14,6 +14,7 @@ from k3train.posttrain.engines.client import EngineClient, EngineError
 from k3train.posttrain.engines.protocol import GenerateReply, GenerateRequest
 
 _HEALTH_SECONDS = 1.0
+_SLOWEST_LOAD = 3  # As a multiple of the first replica's time.
 
 
 class Update:
@@ -55,25 +56,34 @@ class Update:
                     self._client.call(url, "POST", "/v1/unload_lora_adapter", {"lora_name": name}).result()
 
     def _post_load(self, path: str, body: Any, folder: Path) -> None:
-        """Posts a request that takes minutes at full size. A replica is given up sooner if it stops answering."""
+        """Posts a request that takes minutes at full size, and for which all replicas wait.
+
+        So a replica is given up before ``rl.engine.wait_seconds`` if it stops answering, or is far behind the first.
+        """
         settings = self._settings
-        loads = {
-            url: self._client.call(url, "POST", path, body, seconds=settings.wait_seconds) for url in self._alive()
-        }
+        start_time = time.monotonic()
+        allowed = settings.wait_seconds
+        loads = {url: self._client.call(url, "POST", path, body, seconds=allowed) for url in self._alive()}
         checks: dict[str, Future[Any]] = {}
-        while wait(loads.values(), _HEALTH_SECONDS).not_done:
+        while loads:
+            wait(loads.values(), _HEALTH_SECONDS)
+            elapsed = time.monotonic() - start_time
             for url, load in list(loads.items()):
-                if load.done() or (url in checks and not checks[url].done()):
-                    continue
-                if url in checks and (error := checks[url].exception()):
-                    self.failures[url] = str(error)
-                    loads.pop(url).cancel()
+                check = checks.get(url)
+                if load.done() and (error := load.exception()):
+                    is_refusal = isinstance(error, EngineError) and error.status
+                    self.failures[url] = f"{error}. Check that it can read {folder}" if is_refusal else str(error)
+                elif load.done():
+                    allowed = min(allowed, _SLOWEST_LOAD * elapsed + settings.timeout_seconds)
+                elif check and check.done() and check.exception():
+                    self.failures[url] = str(check.exception())
+                elif elapsed > allowed:
+                    self.failures[url] = f"it was still loading {folder} after {elapsed:.0f} s"
                 else:
-                    checks[url] = self._client.call(url, "GET", "/health")
-        for url, load in loads.items():
-            if error := load.exception():
-                is_refusal = isinstance(error, EngineError) and error.status
-                self.failures[url] = f"{error}. Check that it can read {folder}" if is_refusal else str(error)
+                    if not check or check.done():
+                        checks[url] = self._client.call(url, "GET", "/health")
+                    continue
+                loads.pop(url).cancel()
 
     def sample(self, requests: Callable[[], list[GenerateRequest]]) -> dict[str, list[GenerateReply]]:
         """Returns each replica's replies to its own `requests()`."""

@@ -2,7 +2,7 @@
 
 A rank writes one file for each layer, with its own experts. One rank of the stage adds the layer's other tensors, which
 are gathered as in a forward pass. So no rank holds more than its share, or talks to a rank that it did not already.
-The files sort by layer, because vLLM keeps a layer's new tensors on the GPU until it has all of them.
+The files sort by layer, because vLLM buffers a layer's new tensors until it has read all of them.
 """
 
 from __future__ import annotations

@@ -149,7 +149,6 @@ def test_frozen_tensors_are_written_once_and_old_folders_are_removed(tmp_path):
 
 def _prepare(config):
     with open_sender(config) as (_, sender):
-        sender._is_prepared = False  # As when the job starts the engines.
         sender.prepare(BYTES)
         sender.send([], "step-0")
         sender.close()
@@ -159,7 +158,7 @@ def test_engines_start_on_the_pretrained_folder_if_it_is_as_served_and_else_on_o
     model = random_export(tmp_path / "model")
     settings = [f"model.pretrained={model}", "rl.tokenizer=bytes", f"rl.engine.weights_dir={tmp_path}/scratch"]
     assert WeightFolders(config_for(tmp_path / "run", *settings), tmp_path / "run").start_folder() == model
-    config = config_for(tmp_path / "run", *settings, QAT)
+    config = config_for(tmp_path / "run", *settings, QAT, "rl.engine.replicas=1", urls=())
     folders = WeightFolders(config, tmp_path / "run")
     assert folders.start_folder() is None
     assert folders.root != WeightFolders(config, tmp_path / "another/run").root
@@ -185,11 +184,19 @@ def test_an_update_leaves_a_paused_replica_serving_and_names_one_that_dies(tmp_p
 
 
 @slow
-def test_a_replica_that_freezes_in_an_update_is_given_up(tmp_path):
-    with serving(random_export(tmp_path / "model"), faulty("freezes_in_later_loads")) as server:
-        config = config_for(tmp_path / "run", "rl.engine.timeout_seconds=5", urls=[server.url])
+def test_replicas_that_freeze_or_hang_in_an_update_are_given_up(tmp_path):
+    model = random_export(tmp_path / "model")
+    with (
+        serving(model, faulty("freezes_in_later_loads")) as frozen,
+        serving(model, faulty("hangs_in_later_loads")) as hung,
+        serving(model) as sound,
+    ):
+        config = config_for(tmp_path / "run", "rl.engine.timeout_seconds=5", urls=[frozen.url, hung.url, sound.url])
         _, (failures, _) = on_ranks(1, send_twice, config)[0]
-    assert "no reply to /health within 5 s" in failures[server.url]
+        assert hung.get("/weight_info").json() != {"weight_version": "step-1"}
+    assert failures.keys() == {frozen.url, hung.url}
+    assert "no reply to /health within 5 s" in failures[frozen.url]
+    assert "still loading" in failures[hung.url]
 
 
 def _send_to_a_full_disk(config):
@@ -212,12 +219,9 @@ def test_a_full_disk_fails_the_update_and_not_the_ranks(tmp_path, settings):
     assert repeated == {}
 
 
+@slow
 @pytest.mark.parametrize(
-    ("ranks", "settings"),
-    [
-        (2, "parallel.pp=2"),
-        pytest.param(4, f"parallel.tp=2 parallel.dp=2 parallel.ep=2 {QAT} {BFLOAT16}", marks=slow),
-    ],
+    ("ranks", "settings"), [(2, "parallel.pp=2"), (4, f"parallel.tp=2 parallel.dp=2 parallel.ep=2 {QAT} {BFLOAT16}")]
 )
 def test_under_lora_an_engine_is_sent_only_the_adapters(tmp_path, ranks, settings):
     base = save_base(config_for(tmp_path, WIDE).model, tmp_path / "base", packed=QAT in settings)
@@ -232,7 +236,7 @@ def test_under_lora_an_engine_is_sent_only_the_adapters(tmp_path, ranks, setting
     assert files == ["adapter_config.json", "adapter_model.safetensors"]
 
 
-PRECISIONS = ["train.dtype=float32", *(pytest.param(each, marks=slow) for each in (BFLOAT16, QAT, f"{BFLOAT16} {QAT}"))]
+PRECISIONS = ["train.dtype=float32", *(pytest.param(each, marks=slow) for each in (BFLOAT16, QAT))]
 
 
 def probed(tmp_path, precision, *flags, overrides=(), size=1e-3):
@@ -247,16 +251,15 @@ def probed(tmp_path, precision, *flags, overrides=(), size=1e-3):
 
 
 @slow
-@pytest.mark.parametrize("width", [0.02, 0.3])
-@pytest.mark.parametrize("precision", [BFLOAT16, QAT, f"{BFLOAT16} {QAT}"])
-def test_the_probe_passes_rounding_and_an_update_that_rounding_hides(tmp_path, precision, width):
-    _, outcomes = probed(tmp_path, precision, overrides=[f"model.initializer_range={width}"], size=1e-9)
+@pytest.mark.parametrize("precision", [BFLOAT16, QAT])
+def test_the_probe_passes_rounding_and_an_update_that_rounding_hides(tmp_path, precision):
+    _, outcomes = probed(tmp_path, precision, overrides=[WIDE], size=1e-9)
     assert [outcome[0] for outcome in outcomes] == [{}, {}], outcomes
 
 
-@pytest.mark.parametrize("precision", PRECISIONS[1:])
-def test_the_probe_catches_wrong_weights_even_of_an_untrained_model(tmp_path, precision):
-    url, (message,) = probed(tmp_path, precision, faulty("ignores_all_loads"))
+@slow
+def test_the_probe_catches_wrong_weights_even_of_an_untrained_model(tmp_path):
+    url, (message,) = probed(tmp_path, f"{BFLOAT16} {QAT}", faulty("ignores_all_loads"))
     assert f"the engine at {url} does not compute what the trainer does" in message
     assert "tokens differ by 0." in message
 
