@@ -36,7 +36,7 @@ Tokens = tuple[int, ...]
 
 
 class _Outcome(NamedTuple):
-    """A replica's last probe: the sequences, and the log-probabilities of their new tokens on both sides."""
+    """A probe of a replica: the sequences, and the log-probabilities of their new tokens on both sides."""
 
     sequences: list[Tokens]
     engine: np.ndarray
@@ -53,7 +53,7 @@ class Probe:
         self._prompt_tokens = min(_PROMPT_TOKENS, config.data.seq_len // 2)
         self._new_tokens = min(_NEW_TOKENS, config.data.seq_len - self._prompt_tokens)
         self._prompts = [draw.choices(ids, k=self._prompt_tokens) for _ in range(_SEQUENCES)]
-        self._last: dict[str, _Outcome] = {}
+        self._last_moved: dict[str, _Outcome] = {}  # Each replica's last probe that differed from the one before.
         # An engine reports log-probabilities before temperature by default, and that will do for training at 1.
         self._needs_processed = config.rl.temperature != 1
 
@@ -99,9 +99,10 @@ class Probe:
                 f"{len(engine)} tokens differ by {gap:.3g} on average, and the bound is {bound:.3g}. {self._advice()}"
             )
         outcome = _Outcome(sequences, engine, trainer)
-        if url in self._last:
-            _check_arrival(url, self._last[url], outcome)
-        self._last[url] = outcome
+        if url in self._last_moved and _stands_still(self._last_moved[url], outcome):
+            _check_trainer_stands_still(url, self._last_moved[url], outcome)
+        else:
+            self._last_moved[url] = outcome
         return gap
 
     def _bound(self, trainer: np.ndarray) -> float:
@@ -121,21 +122,27 @@ def _mean_gap(one: np.ndarray, other: np.ndarray) -> float:
     return float(np.abs(one - other).mean())
 
 
-def _check_arrival(url: str, before: _Outcome, now: _Outcome) -> None:
-    """Raises `K3Error` if the trainer's log-probabilities have moved since the last probe, and the replica's have not.
+def _trainer_change(before: _Outcome, now: _Outcome) -> float:
+    """Returns the median change, since one other choice of experts could move the trainer's mean alone."""
+    return float(np.median(np.abs(now.trainer - before.trainer)))
 
-    One update can move them by less than the bound. But a replica that has kept its weights repeats its tokens and
-    their log-probabilities, which no change as large as rounding would let it do.
-    """
+
+def _stands_still(before: _Outcome, now: _Outcome) -> bool:
+    """Returns whether a replica has repeated its tokens, and has moved next to nothing beside the trainer."""
     if now.sequences != before.sequences:
-        return
-    # The median, since one other choice of experts could move the trainer's mean and not the engine's.
-    trainer_change = float(np.median(np.abs(now.trainer - before.trainer)))
-    engine_change = _mean_gap(now.engine, before.engine)
-    is_visible = trainer_change > max(_LEAST_CHANGE, _mean_gap(before.engine, before.trainer) / 2)
-    if is_visible and engine_change < trainer_change / 20:
+        return False
+    return _mean_gap(now.engine, before.engine) <= max(_trainer_change(before, now), _LEAST_CHANGE) / 20
+
+
+def _check_trainer_stands_still(url: str, before: _Outcome, now: _Outcome) -> None:
+    """Raises `K3Error` if the trainer's log-probabilities have moved by more than a replica's rounding could hide.
+
+    That finds a replica that keeps its weights long before the difference has grown to the bound.
+    """
+    change = _trainer_change(before, now)
+    if change > max(_LEAST_CHANGE, _mean_gap(before.engine, before.trainer) / 2):
         raise K3Error(
-            f"the engine at {url} has not taken the new weights, though it reported no error: the update changed the "
-            f"trainer's log-probabilities by about {trainer_change:.3g}, and the engine's by {engine_change:.3g}. "
-            "Read its log."
+            f"the engine at {url} has not taken the new weights, though it reported no error: the trainer's "
+            f"log-probabilities have moved by about {change:.3g}, and the engine's by "
+            f"{_mean_gap(now.engine, before.engine):.3g}. Read its log."
         )

@@ -59,14 +59,14 @@ def nudge(model, size):
             shard.data.add_((shard.data * 1e4).sin().sign(), alpha=size)
 
 
-def send_twice(config, size=1e-3):
+def send_updates(config, size=1e-3, updates=2):
     """Returns the outcome of each update: the failures and the probe's gap, or the error's message."""
     outcomes = []
     with open_sender(config) as (model, sender):
         draw_b(model, 0.05)
-        for version in ("step-0", "step-1"):
+        for step in range(updates):
             try:
-                failures = sender.send(config.rl.engine.urls, version)
+                failures = sender.send(config.rl.engine.urls, f"step-{step}")
             except K3Error as error:
                 return [*outcomes, str(error)]
             outcomes.append((failures, sender.take_metrics().get("engine_probe_gap")))
@@ -176,7 +176,7 @@ def test_an_update_leaves_a_paused_replica_serving_and_names_one_that_dies(tmp_p
         sound.wait_until_ready()
         sound.post("/pause")
         config = config_for(tmp_path / "run", WIDE, "parallel.tp=2", urls=[sound.url, dying.url])
-        (first, first_gap), (second, second_gap) = on_ranks(2, send_twice, config)[0]
+        (first, first_gap), (second, second_gap) = on_ranks(2, send_updates, config)[0]
         assert (first, list(second)) == ({}, [dying.url])
         assert 0 < max(first_gap, second_gap) < 1e-4
         assert sound.get("/weight_info").json() == {"weight_version": "step-1"}
@@ -192,7 +192,7 @@ def test_replicas_that_freeze_or_hang_in_an_update_are_given_up(tmp_path):
         serving(model) as sound,
     ):
         config = config_for(tmp_path / "run", "rl.engine.timeout_seconds=5", urls=[frozen.url, hung.url, sound.url])
-        _, (failures, _) = on_ranks(1, send_twice, config)[0]
+        _, (failures, _) = on_ranks(1, send_updates, config)[0]
         assert hung.get("/weight_info").json() != {"weight_version": "step-1"}
     assert failures.keys() == {frozen.url, hung.url}
     assert "no reply to /health within 5 s" in failures[frozen.url]
@@ -228,7 +228,7 @@ def test_under_lora_an_engine_is_sent_only_the_adapters(tmp_path, ranks, setting
     with serving(base, "--enable-lora") as server:
         lora = [f"model.pretrained={base}", "rl.tokenizer=bytes", "train.lora.rank=8", *settings.split()]
         config = config_for(tmp_path / "run", *lora, urls=[server.url])
-        (first, _), (second, gap) = on_ranks(ranks, send_twice, config)[0]
+        (first, _), (second, gap) = on_ranks(ranks, send_updates, config)[0]
         assert first == second == {}
         assert QAT in settings or gap < 1e-4
         assert [model["id"] for model in server.get("/v1/models").json()["data"]] == [base, "step-1"]
@@ -239,22 +239,22 @@ def test_under_lora_an_engine_is_sent_only_the_adapters(tmp_path, ranks, setting
 PRECISIONS = ["train.dtype=float32", *(pytest.param(each, marks=slow) for each in (BFLOAT16, QAT))]
 
 
-def probed(tmp_path, precision, *flags, overrides=(), size=1e-3):
-    """Returns the stand-in's URL, and the outcomes of two updates of it. It starts on other weights."""
+def probed(tmp_path, precision, *flags, overrides=(), size=1e-3, updates=2):
+    """Returns the stand-in's URL, and the outcomes of updates of it. It starts on other weights."""
     with serving(
         random_export(tmp_path / "model", 1, packed=QAT in precision),
         *flags,
         "--dtype=bfloat16" if BFLOAT16 in precision else "--dtype=auto",
     ) as server:
         config = config_for(tmp_path / "run", *precision.split(), *overrides, urls=[server.url])
-        return server.url, on_ranks(1, send_twice, config, size)[0]
+        return server.url, on_ranks(1, send_updates, config, size, updates)[0]
 
 
 @slow
-@pytest.mark.parametrize("precision", [BFLOAT16, QAT])
-def test_the_probe_passes_rounding_and_an_update_that_rounding_hides(tmp_path, precision):
-    _, outcomes = probed(tmp_path, precision, overrides=[WIDE], size=1e-9)
-    assert [outcome[0] for outcome in outcomes] == [{}, {}], outcomes
+@pytest.mark.parametrize(("precision", "size"), [(BFLOAT16, 1e-8), (QAT, 1e-9), (QAT, 1e-7)])
+def test_the_probe_passes_rounding_and_updates_that_rounding_hides(tmp_path, precision, size):
+    _, outcomes = probed(tmp_path, precision, overrides=[WIDE], size=size, updates=8)
+    assert [outcome[0] for outcome in outcomes] == [{}] * 8, outcomes
 
 
 @slow
@@ -266,9 +266,9 @@ def test_the_probe_catches_wrong_weights_even_of_an_untrained_model(tmp_path):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_the_probe_catches_an_update_that_did_not_arrive_though_it_is_within_the_bound(tmp_path, precision):
-    size = 5e-6 if "float32" in precision else 2e-5
-    url, (first, message) = probed(tmp_path, precision, faulty("ignores_later_loads"), size=size)
-    assert first[0] == {}
+    size = 5e-7 if "float32" in precision else 2e-5  # In float32 and under QAT, only several of these show.
+    url, (*passed, message) = probed(tmp_path, precision, faulty("ignores_later_loads"), size=size, updates=8)
+    assert passed[0][0] == {}
     assert f"the engine at {url} has not taken the new weights" in message
 
 
