@@ -6,6 +6,7 @@ their place, and are the only forms that may be stored where others can read.
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -114,10 +115,22 @@ def changes_since(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, list[
     return differences(*(as_dict(Config.model_validate(values)) for values in both))
 
 
+def text_of(value: Any) -> str:
+    """Returns a setting's value as it would be typed. A dataset with nothing but a path is that path."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(text_of, value))}]"
+    if isinstance(value, dict):
+        given = {key: item for key, item in value.items() if item is not None}
+        if given.keys() == {"path"}:
+            return text_of(given["path"])
+        return "{" + ", ".join(f"{key}: {text_of(item)}" for key, item in given.items()) + "}"
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
 def describe(changes: Mapping[str, Sequence[Any]]) -> str:
     """Returns the changes as one line. It hides private values, which an earlier release may have recorded."""
 
-    def shown(key: str, value: Any) -> Any:
-        return concealed(key, value, lambda _: "<private>")
+    def shown(key: str, value: Any) -> str:
+        return text_of(concealed(key, value, lambda _: "<private>"))
 
     return ", ".join(f"{key}: {shown(key, old)} -> {shown(key, new)}" for key, (old, new) in changes.items())

@@ -4,7 +4,7 @@ import pytest
 
 from k3train import load_config
 from k3train.config import recipes
-from k3train.config.serialize import as_yaml
+from k3train.config.serialize import as_yaml, describe
 from k3train.config.slurm import time_limit_minutes
 from tests.support.numerics import GOLDEN
 
@@ -133,3 +133,10 @@ def test_secrets_are_not_saved_or_repeated():
     with pytest.raises(ValueError, match="sets URI"):
         load_config("tiny", ["slurm.setup=export URI=http://me:hunter2@host"])
     assert load_config("tiny", ["slurm.setup=export TOKENIZERS_PARALLELISM=0 HF_TOKEN=$(cat ~/t)"]).slurm.setup
+
+
+def test_changes_are_described_as_they_would_be_typed():
+    sources = [[{"path": "/web", "weight": None}], [{"path": "/web", "weight": 2.0}]]
+    assert describe({"data.sources": sources, "train.tokens": [5, None], "train.qat": [False, True]}) == (
+        "data.sources: [/web] -> [{path: /web, weight: 2.0}], train.tokens: 5 -> null, train.qat: false -> true"
+    )

@@ -7,6 +7,7 @@ import pytest
 
 from k3train.checkpoint.store.tiers import INDEX, STATE, Tier, file_entry
 from k3train.cli.render.compare import comparison_text
+from k3train.rundir.parent import Parent, write_parent
 from k3train.rundir.rollbacks import Rollback, RollbackHistory
 from k3train.rundir.scores import Evaluation, Score, write_evaluation
 from k3train.storage import locate
@@ -32,6 +33,14 @@ def write_ladder(folder, *settings, name="w", widths=WIDTHS, gain=1.0):
     for width in widths:
         write_run(folder / f"{name}{width}", f"model.hidden_size={width}", *settings, gain=gain)
     return folder
+
+
+def write_state(fake, state):
+    """Gives a run a checkpoint of step 2 that holds only `state`."""
+    checkpoint = Tier.shared(fake.run).at(2)
+    content = json.dumps(state).encode()
+    (checkpoint.folder / STATE).write_bytes(content)
+    checkpoint.commit(dict.fromkeys((STATE, INDEX), file_entry(len(content), content)), 1)
 
 
 def compared(*paths, **options):
@@ -162,11 +171,37 @@ def test_one_dataset_s_loss_is_comparable_between_mixtures(tmp_path):
 def test_the_checkpoints_tell_of_another_tokenizer_or_changed_data(tmp_path, saved, note):
     usual = {"tokenizer": {"name": "bytes", "fingerprint": "1"}, "fingerprints": {"builtin:python-stdlib": "1"}}
     for name, state in (("a", usual), ("b", usual | saved)):
-        checkpoint = Tier.shared(write_run(tmp_path / name).run).at(2)
-        content = json.dumps(state).encode()
-        (checkpoint.folder / STATE).write_bytes(content)
-        checkpoint.commit(dict.fromkeys((STATE, INDEX), file_entry(len(content), content)), 1)
+        write_state(write_run(tmp_path / name), state)
     assert note in compared(tmp_path)["notes"][0]
+
+
+def test_the_compute_is_that_of_the_batches_that_the_steps_had(tmp_path):
+    before = write_run(tmp_path / "before", "train.global_batch=2", "data.seq_len=32").config
+    after = write_run(tmp_path / "changed")
+    phases = [{"first_step": 1, "global_batch": 2, "seq_len": 32}, {"first_step": 2, "global_batch": 8, "seq_len": 64}]
+    write_state(after, {"step": 2, "data": phases, "tokenizer": None, "fingerprints": {}})
+    (run,) = compared(tmp_path / "changed")["runs"]
+    assert run["flops"] == training_flops(before, 1) + training_flops(after.config, 1)
+
+
+def test_a_branch_on_another_mixture_is_comparable_with_its_parent(tmp_path):
+    long = "/a/long/path/with/which/all/datasets/begin"
+    held_out = [{"dataset": name, "path": f"{long}/{name}", "weight": 7e6} for name in ("web", "code")]
+    for name, second in (("base", "code"), ("anneal", "math")):
+        losses = {"val_loss/web": 2.0, "val_loss/code": 3.0}
+        fake = write_run(tmp_path / name, f"data.sources=[{long}/web, {long}/{second}]", **losses)
+        fingerprints = {f"{long}/{each}": each for each in ("web", second)}
+        write_state(fake, {"fingerprints": fingerprints, "held_out": held_out, "held_out_names": {"code": "code"}})
+    write_parent(fake.run, Parent("1", str(tmp_path / "base"), "base", 1, 0, "k3train", ""))
+    assert compared(tmp_path, metric="val_loss/code")["notes"] == compared(tmp_path)["notes"]
+    _, anneal, base, *rest = (line.split() for line in comparison_text(compared(tmp_path)).splitlines() if line)
+    assert (anneal[1], base[1]) == ("web,math", "web,code")
+    assert list(map(" ".join, rest)) == [
+        "val_loss of web code",
+        "anneal 2.0000 3.0000",
+        "base 2.0000 3.0000",
+        "note: anneal is a branch of base at step 1",
+    ]
 
 
 def test_ladders_without_a_common_loss_give_no_multiplier(tmp_path):
@@ -191,6 +226,12 @@ def test_the_plot_shows_the_multiplier_or_else_the_settings(two_ladders):
     assert "model.attn_res=true: compute multiplier 2.5 (" in (two_ladders / "plots/laws.svg").read_text()
     pair = Comparison([str(two_ladders / "w32"), str(two_ladders / "plain32")], CompareOptions())
     assert not pair.ladders and PLAIN in render(pair, "svg").decode()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_name_that_the_font_lacks_is_drawn_without_a_warning(tmp_path):
+    write_run(tmp_path / "日本")
+    assert "日本" in render(Comparison([str(tmp_path)], CompareOptions()), "svg").decode()
 
 
 def test_a_folder_without_runs_is_refused(tmp_path):

@@ -6,14 +6,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from k3train.cli.render.table import table
+from k3train.config.serialize import text_of
+from k3train.config.source_names import folder_names
 from k3train.monitoring.format import amount, number, one_line
 from k3train.workflows.compare.ladders import grouped
-from k3train.workflows.compare.settings import text_of, varying
+from k3train.workflows.compare.settings import varying
 from k3train.workflows.compare.text import law_text, multiplier_text
 
 Row = dict[str, Any]
 _MOST_SETTING_COLUMNS = 4
+_MOST_DATASET_COLUMNS = 12
 _LONGEST_VALUE = 48
+_MIXTURE_KEYS = ("data.sources", "data.validation")
+_DATASET_LOSS = "val_loss/"
 
 
 def comparison_text(comparison: dict[str, Any]) -> str:
@@ -26,6 +31,7 @@ def comparison_text(comparison: dict[str, Any]) -> str:
         firsts = [group[0] for group in grouped(runs, lambda run: run["size"])]
         rows = [[key, *(_value(run, key) for run in firsts)] for key in by_size]
         blocks.append(table([["size", *(run["size"] for run in firsts)], *rows]))
+    blocks.append(_datasets_table(runs))
     blocks.append([f"note: {note}" for note in comparison["notes"]])
     blocks += [_ladder_lines(ladder, comparison["metric"]) for ladder in comparison["ladders"]]
     blocks += [_multiplier_lines(multiplier) for multiplier in comparison["multipliers"]]
@@ -41,7 +47,29 @@ def _keys_by_size(runs: Sequence[Row], keys: Sequence[str]) -> list[str]:
 
 
 def _value(run: Row, key: str) -> str:
-    return one_line(text_of(run["settings"][key]), _LONGEST_VALUE)
+    value = run["settings"][key]
+    if key in _MIXTURE_KEYS and len(text_of(value)) > _LONGEST_VALUE and isinstance(value, list):
+        return one_line(_short_mixture(value), 2 * _LONGEST_VALUE)
+    return one_line(text_of(value), _LONGEST_VALUE)
+
+
+def _short_mixture(sources: Sequence[Row]) -> str:
+    """Returns datasets by their names and weights. Their paths would often be cut before they differ."""
+    names = folder_names(source["path"] for source in sources)
+    weights = ["" if source.get("weight") is None else f":{source['weight']:g}" for source in sources]
+    return ",".join(
+        (source.get("name") or names[source["path"]]) + weight for source, weight in zip(sources, weights, strict=True)
+    )
+
+
+def _datasets_table(runs: Sequence[Row]) -> list[str]:
+    """Returns each run's validation loss by dataset, unless that would repeat ``val_loss`` or be too wide."""
+    keys = list(dict.fromkeys(key for run in runs for key in run if key.startswith(_DATASET_LOSS)))
+    if not 1 < len(keys) <= _MOST_DATASET_COLUMNS:
+        return []
+    header = ["val_loss of", *(one_line(key.removeprefix(_DATASET_LOSS), _LONGEST_VALUE) for key in keys)]
+    rows = [[run["name"], *(_at_step(run.get(key), run["val_step"], run) for key in keys)] for run in runs]
+    return table([header, *rows], right=range(1, len(header)))
 
 
 def _runs_table(runs: Sequence[Row], keys: Sequence[str], metric: str, with_size: bool) -> list[str]:
@@ -55,7 +83,7 @@ def _runs_table(runs: Sequence[Row], keys: Sequence[str], metric: str, with_size
         ["state", *("diverged" if run["diverged"] else run["state"] for run in runs)],
     ]
     logged = dict.fromkeys(key for run in runs for key in run if key.startswith("val_") and run[key] is not None)
-    # The metrics of each dataset are many, and are left to --json and --metric.
+    # The metrics of each dataset are many, and get a table of their own.
     shown = [key for key in logged if key == metric or (key != "val_step" and "/" not in key)]
     scores = dict.fromkeys(name for run in runs for name in run["benchmarks"])
     figures = [

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import io
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import matplotlib
@@ -18,6 +20,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, PercentF
 from k3train.monitoring.format import one_line
 from k3train.monitoring.goodput import CATEGORIES, TimeBreakdown
 from k3train.monitoring.report.report import Curve, Report
+from k3train.rundir.parent import read_parent
 from k3train.rundir.scores import score_history
 
 Plot = Callable[[Report], Figure | None]
@@ -42,7 +45,7 @@ _VALIDATION_COLOR = "#e8833a"
 _TEXT_COLOR = "#475063"
 _AXIS_COLOR = "#c9ced8"
 _DOMAIN_COLORS = ("#2f9e6e", "#9b6bd3", "#8c2a25", "#5cc3d1", "#b08968", "#44403c")
-STYLE = {
+_STYLE = {
     "font.size": 9,
     "axes.titlesize": 10,
     "axes.titleweight": "bold",
@@ -53,7 +56,7 @@ STYLE = {
     "grid.color": "#eceef2",
     "legend.frameon": False,
     "svg.fonttype": "none",
-    "text.parse_math": False,
+    "text.parse_math": False,  # Names are the user's text, in which a dollar sign is no formula.
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _TEXT_COLOR),
 }
 _CURVE_POINTS = 500
@@ -81,9 +84,17 @@ _SECONDARY_CURVES = {
 }
 
 
+@contextmanager
+def drawing() -> Iterator[None]:
+    """Applies k3train's style to the block's figures. A name with letters that the font lacks gives no warning."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support .* natively")
+        yield
+
+
 def render(plot: Plot, report: Report, file_format: Literal["svg", "png"]) -> bytes | None:
     """Draws a plot and returns its file's content, or None if the run has no data for it."""
-    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+    with drawing():
         figure = plot(report)
         if figure is None:
             return None
@@ -141,7 +152,8 @@ def _draw_progress(axes: Axes, report: Report, unit_seconds: int) -> None:
         times = np.concatenate([np.append(columns["time"][segment], np.nan) for segment in segments])
         steps = np.concatenate([np.append(columns["step"][segment], np.nan) for segment in segments])
         axes.plot((times - report.breakdown.began) / unit_seconds, steps, color=_TRAINING_COLOR, linewidth=1.6)
-    axes.set(ylabel="step", ylim=(0, None))
+    parent = read_parent(report.history.run)
+    axes.set(ylabel="step", ylim=(parent.step if parent else 0, None))
     axes.yaxis.set(major_locator=MaxNLocator(4, integer=True), major_formatter=EngFormatter(sep=""))
     axes.tick_params(axis="x", bottom=False, labelbottom=False)
     axes.grid(axis="y")

@@ -11,11 +11,12 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from k3train.config.serialize import text_of
 from k3train.config.sweep import TOKENS_PER_PARAMETER_TAG
 from k3train.rundir.experiment import is_operational
 from k3train.workflows.compare.results import RunResult, natural_order
 from k3train.workflows.compare.scaling_law import FEWEST_POINTS, Point, ScalingLaw
-from k3train.workflows.compare.settings import Settings, text_of, varying
+from k3train.workflows.compare.settings import Settings, varying
 from k3train.workflows.compare.validation_sets import why_not_comparable
 
 _SEED_AND_LENGTH = ("run.seed", "train.steps", "train.tokens")

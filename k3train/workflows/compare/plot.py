@@ -5,22 +5,19 @@ from __future__ import annotations
 import io
 import os
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FormatStrFormatter, MaxNLocator, NullLocator
 
-from k3train.config import Config
-from k3train.config.phases import tokens_between
+from k3train.config.serialize import text_of
 from k3train.errors import InputError
 from k3train.monitoring.format import one_line
 from k3train.monitoring.history import RunHistory
-from k3train.monitoring.report.plots import STYLE
+from k3train.monitoring.report.plots import drawing
 from k3train.workflows.compare.comparison import Comparison
 from k3train.workflows.compare.ladders import Ladder, grouped
 from k3train.workflows.compare.results import RunResult, training_flops
-from k3train.workflows.compare.settings import text_of
 from k3train.workflows.compare.text import multiplier_text
 
 _FORMATS = ("png", "svg", "pdf")
@@ -39,8 +36,7 @@ def format_of(file: str) -> str:
 
 def render(comparison: Comparison, file_format: str) -> bytes:
     """Returns the plot as a file's content."""
-    # Names are the user's text, in which a dollar sign is no formula.
-    with matplotlib.rc_context(STYLE | {"text.parse_math": False}):  # type: ignore[arg-type]
+    with drawing():
         figure = Figure((12, 4.8), layout="constrained")
         curves, results = figure.subplots(1, 2)
         has_ladders = any(ladder.points for ladder in comparison.ladders)
@@ -78,8 +74,9 @@ def _draw_curves(axes: Axes, groups: dict[str, list[RunResult]], *, by_compute: 
         for result in results:
             label = _label(name) if result is results[0] else None
             steps, losses = _curve(result)
-            work = training_flops if by_compute else _tokens
-            xs = [work(result.config, step) or np.nan for step in steps]
+            counts = result.counts
+            work = [training_flops(result.config, step, counts) if by_compute else counts.until(step) for step in steps]
+            xs = [each or np.nan for each in work]
             axes.plot(xs, losses, color=f"C{index}", linewidth=1, alpha=0.8, label=label)
     axes.set(title="Training loss", xlabel="Tokens", ylabel="loss")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -88,10 +85,6 @@ def _draw_curves(axes: Axes, groups: dict[str, list[RunResult]], *, by_compute: 
     axes.grid()
     if len(groups) <= _MOST_LABELS:
         axes.legend(loc="upper right")
-
-
-def _tokens(config: Config, step: int) -> float | None:
-    return tokens_between(config, until=step)
 
 
 def _use_compute_axis(axes: Axes) -> None:

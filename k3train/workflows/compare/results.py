@@ -18,12 +18,14 @@ from k3train.config.token_counts import TokenCounts
 from k3train.errors import InputError, K3Error
 from k3train.launch.activity import ACTIVE, activity
 from k3train.launch.slurm.client import job_states
+from k3train.monitoring.format import one_line
 from k3train.oncall.list_runs import find_runs
 from k3train.oncall.status import status
 from k3train.rundir import RunDir
 from k3train.rundir.anomalies import open_anomalies
 from k3train.rundir.jobs import likely_job
 from k3train.rundir.journal import Entry
+from k3train.rundir.parent import read_parent
 from k3train.rundir.rollbacks import RollbackHistory, current_metrics_record
 from k3train.rundir.scores import latest_scores
 from k3train.storage.records import UNREADABLE
@@ -82,7 +84,7 @@ def training_flops(config: Config, step: int, counts: TokenCounts | None = None)
 
 
 def read_results(paths: Sequence[str]) -> tuple[list[RunResult], list[str]]:
-    """Returns the result of each run that `paths` name or hold, and a note for each run that cannot be read."""
+    """Returns the result of each run that `paths` name or hold, and a note for each branch and unreadable run."""
     found: dict[str, tuple[RunDir, str | None]] = {}
     for path in paths:
         folder = RunDir(path).path
@@ -107,6 +109,9 @@ def read_results(paths: Sequence[str]) -> tuple[list[RunResult], list[str]]:
             results.append(_read(run, sweep, status(run, slurm_states.get)["state"] if state in ACTIVE else state))
         except (K3Error, *UNREADABLE) as error:
             notes.append(f"{run} is left out, since it cannot be read: {error}")
+            continue
+        if parent := read_parent(run):
+            notes.append(one_line(f"{run.path.name} is a branch of {parent.name} at step {parent.step}"))
     if not results:
         raise InputError("\n".join(notes) or "none of these is a run, or a folder of runs")
     return results, notes

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from k3train.config import Config
 from k3train.config.flops import parameters
 from k3train.config.private import is_sensitive, private_values
-from k3train.config.serialize import as_written, flatten
+from k3train.config.serialize import as_written, flatten, text_of
 from k3train.config.sweep import RUNG_TAG, TOKENS_PER_PARAMETER, TOKENS_PER_PARAMETER_TAG
 from k3train.config.units import derived_steps
 from k3train.monitoring.format import amount
@@ -45,18 +44,6 @@ def _settings(config: Config) -> Settings:
 def varying(tables: Sequence[Settings], keys: Iterable[str]) -> list[str]:
     """Returns those of `keys` whose value is not the same in all `tables`."""
     return [key for key in keys if any(table.get(key) != tables[0].get(key) for table in tables)]
-
-
-def text_of(value: Any) -> str:
-    """Returns a setting's value as it would be typed. A dataset with nothing but a path is that path."""
-    if isinstance(value, list):
-        return f"[{','.join(map(text_of, value))}]"
-    if isinstance(value, dict):
-        given = {key: item for key, item in value.items() if item is not None}
-        if given.keys() == {"path"}:
-            return text_of(given["path"])
-        return "{" + ", ".join(f"{key}: {text_of(item)}" for key, item in given.items()) + "}"
-    return value if isinstance(value, str) else json.dumps(value)
 
 
 def sizes_of(configs: Sequence[Config]) -> list[str]:

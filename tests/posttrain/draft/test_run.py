@@ -122,7 +122,7 @@ def test_another_run_takes_the_draft_only_if_it_tunes_it(tuned, text_data, tmp_p
         check_run(config := k3train.load_config("tiny-draft", [*settings, *still, "mlflow.enabled=false"]))
         assert run_loop(config) == 0 and "accepted_length" in lines(config.run.dir)[0]
         assert differing(saved_weights(config.run.dir), saved_weights(tuned)) == []
-    with pytest.raises(InputError, match=r"model.draft_blocks: \[1, 2\] -> \[2\]"):
+    with pytest.raises(InputError, match=r"model.draft_blocks: \[1,2\] -> \[2\]"):
         check_run(k3train.load_config("tiny-draft", [*settings, f"run.dir={tmp_path}/new", "model.draft_blocks=2"]))
 
 
