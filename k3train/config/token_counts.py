@@ -6,8 +6,18 @@ import bisect
 from collections import Counter
 from typing import Any
 
-from k3train.config.phases import segments_of
+from k3train.config.phases import segments_of, steps_by_segment
 from k3train.config.schema import Config
+
+
+def batches_until(running: Config, state: dict[str, Any] | None, step: int) -> dict[str, Any]:
+    """Returns a state for `TokenCounts`, of a run that has gone on from its checkpoint to `step` under `running`."""
+    saved_step = state["step"] if state else 0
+    since = [
+        {"first_step": max(each.first_step, saved_step + 1), "global_batch": each.global_batch, "seq_len": each.seq_len}
+        for each, _ in steps_by_segment(running, saved_step, step)
+    ]
+    return {"step": max(step, saved_step), "data": [*(state or {}).get("data", ()), *since]}
 
 
 class TokenCounts:

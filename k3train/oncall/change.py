@@ -9,8 +9,11 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
 
+from k3train.checkpoint.store.tiers import newest_run_state
 from k3train.config import Config
+from k3train.config.lengths import recounted
 from k3train.config.private import FREE_FORM_KEYS, URI_KEYS, is_sensitive, without_indices
+from k3train.config.token_counts import batches_until
 from k3train.errors import EXIT_BAD_INPUT, InputError, K3Error
 from k3train.launch.activity import RunActivity, quick_activity
 from k3train.launch.change_checks import NeedsNewJob, changed_keys, check_change, fit_to_job
@@ -22,6 +25,7 @@ from k3train.oncall.user import user_name
 from k3train.rundir import RunDir, changes
 from k3train.rundir.events import ChangeFailed, ConfigChanged, Start
 from k3train.rundir.group import advice_for_refusal, apply_group
+from k3train.rundir.rollbacks import current_metrics_record
 from k3train.storage.sharing import restoring_umask
 
 Notify = Callable[[str], None]
@@ -60,6 +64,8 @@ def request(
     if not (code.takes_changes if code else _supervisor_takes_changes(run, activity)):
         resume = _resume_command(run, overrides, *(["--new-code"] if code else []))
         raise InputError(f"the run's own k3train has no k3 change. {_stop_and(run, resume)}")
+    if activity.state != "queued" and new.train.steps != old.train.steps:
+        new = _counted_from_now(run, new)
     try:
         new = fit_to_job(old, new)
         keys = changed_keys(old, new)
@@ -75,6 +81,12 @@ def request(
     latest_step = 0 if now else new.train.steps if new.train.steps < old.train.steps else None
     change = changes.add(run, old, new, user_name(), latest_step)
     return describe_pending(run) | {"id": change.id}
+
+
+def _counted_from_now(run: RunDir, config: Config) -> Config:
+    """Returns the config with its lengths in tokens counted from the live run's step, and not from its checkpoint."""
+    step = current_metrics_record(run).get("step", 0)
+    return recounted(config, batches_until(run.config(), newest_run_state(run), step))
 
 
 def describe_pending(run: RunDir, activity: RunActivity | None = None) -> dict[str, Any]:

@@ -77,6 +77,13 @@ def test_changes_compose_can_be_cancelled_and_keep_their_secrets(live):
     assert changes.planned_config(live) == saved and live.requests() == []
 
 
+def test_a_length_in_tokens_is_counted_from_the_step_that_the_run_has_reached(live):
+    step_tokens = 2 * live.config().data.seq_len
+    live.save_config(resumed_config(live, [f"train.tokens={11 * step_tokens}"]))
+    (change,) = k3train.Run(live.path).change(["train.global_batch=4"])["pending"]
+    assert change["changes"] == {"train.global_batch": [2, 4], "train.steps": [11, 9]}
+
+
 def test_a_colleague_who_lacks_the_private_values_can_change_other_settings(live):
     live.save_config(resumed_config(live, [FRAGILE]))
     (live.path / f"private-{os.getuid()}.json").unlink()
