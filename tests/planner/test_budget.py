@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from k3train.cli.render.plan_run import schedule_text
 from tests.support.oncall import invoke
 
 SMALL = ["tiny", "--gpus", "1", "--top", "1", "memory.activations=keep", "train.micro_batch=1"]
@@ -65,6 +66,13 @@ def test_the_rate_and_the_mixture_are_drawn_with_no_data_at_hand(tmp_path):
     drawn = math.removesuffix("  math 0% > 75%")
     assert len(drawn.strip()) / len(drawn) == pytest.approx(0.2, abs=0.02)
     assert "? needs a dataset that was not read" in text
+
+
+def test_the_drawing_speaks_only_of_the_steps_that_it_shows():
+    found = plan("train.batch_ramp_start=2", "train.batch_ramp_steps=6")
+    assert "batch: 2 > ... > 8" in schedule_text(found, 100, True)
+    del found["schedule"]["lr"][:10]  # As in a branch, which has no rates of its parent's steps.
+    assert "batch:" not in schedule_text(found, 100, True)
 
 
 def test_a_run_is_planned_from_the_rate_that_it_has():

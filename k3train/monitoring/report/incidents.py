@@ -29,6 +29,7 @@ _ROUTINE_EVENTS = (
     events.UploadUnderWay,
     events.UploadsRecovered,
     events.Evaluating,
+    events.ChangeDue,  # The change itself follows.
     events.BenchmarksStarted,
     events.BenchmarksScored,
 )

@@ -15,6 +15,7 @@ from k3train.config.phases import tokens_between
 from k3train.launch.slurm.client import JobState
 from k3train.monitoring.budget.metrics import budget_metrics
 from k3train.monitoring.report.html import as_html
+from k3train.monitoring.report.plots import timeline
 from k3train.oncall.inspect_batch import PastBatch
 from k3train.oncall.status import status
 from k3train.rundir import RunDir
@@ -103,6 +104,13 @@ def test_a_branch_names_its_parent_and_is_charged_only_for_itself(tmp_path):
     found = report(fake.start().steps(13, 20).end("finished").run)
     assert 3600 * found.summary()["gpu_hours"] == pytest.approx(10 + 16)
     assert "A branch of main (/runs/main) at step 12, with optim.lr" in as_html(found)
+    assert timeline(found).axes[0].get_ylim()[0] == 12
+
+
+def test_a_live_change_is_one_incident(tmp_path):
+    fake = FakeRun(tmp_path).start().steps(1, 2).event("change_due", step=2).lease("restarted").start()
+    fake.event("config_changed", changes={"optim.lr": [1, 2]}, step=2, users=["ada"], ids=["1"])
+    assert [incident["kind"] for incident in report(fake.end("finished").run).incidents] == ["config_changed"]
 
 
 def test_the_batches_of_a_ramp_are_not_slow_steps(tmp_path):
