@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from k3train.data.dataset import Dataset
+from k3train.data.prepare.encode import Encoder
 from k3train.data.prepare.files.inputs import find_inputs
 from k3train.data.prepare.prepare import Preparation, PrepareOptions
 from k3train.data.tokenizer import load_tokenizer
@@ -79,3 +80,18 @@ def write_video(path, frames, rate=8, codec="libx264rgb", **attributes):
             container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
     return path
+
+
+def interrupt_encoding(monkeypatch, after):
+    """Returns a list that collects the encoded records. Once it has more than `after`, encoding gets a Ctrl-C."""
+    seen = []
+    encode = Encoder.__call__
+
+    def counting(self, records, fields):
+        seen.extend(records)
+        if len(seen) > after:
+            raise KeyboardInterrupt
+        return encode(self, records, fields)
+
+    monkeypatch.setattr(Encoder, "__call__", counting)
+    return seen

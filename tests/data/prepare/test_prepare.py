@@ -11,10 +11,9 @@ import pyarrow.parquet
 import pytest
 
 from k3train.data.prepare import prepare as prepare_module
-from k3train.data.prepare.encode import Encoder
 from k3train.data.prepare.files import json_stream
 from tests.support.commands import k3, k3_json, refusal
-from tests.support.corpora import all_tokens, documents, prepare, sentences, write_jsonl
+from tests.support.corpora import all_tokens, documents, interrupt_encoding, prepare, sentences, write_jsonl
 
 TEXTS = ["first", "двое\nстрок", "三番目 🙂", "a\u2028b"]
 CLEAN = "".join(json.dumps({"id": n, "text": text}, ensure_ascii=False) + "\n" for n, text in enumerate(TEXTS))
@@ -130,17 +129,7 @@ def corpus(tmp_path, monkeypatch):
 
 def test_an_interrupted_job_resumes_without_repeating_its_work(corpus, tmp_path, monkeypatch):
     expected = prepare(corpus, tmp_path / "whole")
-    seen = []
-    encode = Encoder.__call__
-
-    def counting(self, records, fields):
-        seen.extend(records)
-        if len(seen) > limit:
-            raise KeyboardInterrupt
-        return encode(self, records, fields)
-
-    monkeypatch.setattr(Encoder, "__call__", counting)
-    limit = 700
+    seen = interrupt_encoding(monkeypatch, after=700)
     with pytest.raises(KeyboardInterrupt):
         prepare(corpus, tmp_path / "out", workers=1)
     seen.clear()

@@ -5,11 +5,10 @@ from pathlib import Path
 import pytest
 
 from k3train.data.prepare import prepare as prepare_module
-from k3train.data.prepare.encode import Encoder
 from k3train.data.selection import LengthLimits, Selection
 from k3train.storage import locate
 from tests.support.commands import k3, k3_json, refusal
-from tests.support.corpora import documents, noise, prepare, sentences, write_jsonl
+from tests.support.corpora import documents, interrupt_encoding, noise, prepare, sentences, write_jsonl
 
 
 def chat(reply, **more):
@@ -52,17 +51,7 @@ def test_a_job_that_has_kept_nothing_yet_resumes_and_counts_all(tmp_path, monkey
     monkeypatch.setattr(prepare_module, "SMALLEST_PART", 1000)
     texts = sentences(600)
     corpus = write_jsonl(tmp_path / "a.jsonl", [*texts, "x" * 200])
-    seen = []
-    encode = Encoder.__call__
-
-    def counting(self, records, fields):
-        seen.extend(records)
-        if len(seen) > limit:
-            raise KeyboardInterrupt
-        return encode(self, records, fields)
-
-    monkeypatch.setattr(Encoder, "__call__", counting)
-    limit = 500
+    seen = interrupt_encoding(monkeypatch, after=500)
     with pytest.raises(KeyboardInterrupt):
         prepare(corpus, tmp_path / "out", workers=1, limits=LengthLimits(200))
     seen.clear()
