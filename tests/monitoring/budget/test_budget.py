@@ -160,3 +160,10 @@ def test_the_sources_of_a_real_run_are_those_of_its_batches(text_data, tmp_path)
     for answer in (status(RunDir(run)), report(RunDir(run)).summary()):
         assert {source["name"]: source["tokens"] for source in answer["sources"]} == tokens == expected_end
         assert sum(source["skipped_tokens"] for source in answer["sources"]) == 2 * 2 * 32
+
+
+def test_a_long_validation_is_shown_and_is_no_stall(tmp_path):
+    fake = FakeRun(tmp_path, ago=600).start().steps(1, 19).lease("running", after=552)
+    assert status(fake.run)["state"] == "stalled"
+    now = status(fake.event("evaluating", after=-300, step=20, done=3, total=8, unit="sequences").run)
+    assert (now["state"], now["reason"]) == ("running", "validating step 20: 3 of 8 sequences") and now["expected_end"]
