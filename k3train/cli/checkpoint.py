@@ -172,7 +172,8 @@ def export(
     for warning in job.warnings[warned:]:
         warn(warning)
     size = amount(job.layout.total_bytes, "B")
-    say(f"exported step {chosen_step} to {out}: {size} in {len(job.layout.files)} files")
+    files = len(job.layout.files)
+    say(f"exported step {chosen_step} to {out}: {size} in {files} {'file' if files == 1 else 'files'}")
     if registration and register:
         try:
             _say_registered(registration.enter(out))

@@ -58,7 +58,7 @@ def sweep(
     from k3train.api import SubmitOptions
     from k3train.config.sweep import TOKENS_PER_PARAMETER, read_sweep
     from k3train.workflows.sweep.members import folder_of, members_of
-    from k3train.workflows.sweep.runner import belongs_on_slurm, check_members
+    from k3train.workflows.sweep.runner import belongs_on_slurm, check_members, check_own_engines
 
     length = [] if tokens_per_parameter is None else [f"{TOKENS_PER_PARAMETER}={tokens_per_parameter}"]
     spec = read_sweep(source, [*(words or ()), *length], seeds, dir)
@@ -69,6 +69,8 @@ def sweep(
         raise InputError("--json goes with --slurm or --dry-run, since training here prints its steps")
     if (gpu or force) and not slurm:
         raise InputError("--gpu and --force are for jobs on Slurm. Add --slurm, or leave them out.")
+    if slurm:
+        check_own_engines(members)
     to_start = [member for member in members if member.needs_start]
     options = SubmitOptions(gpu=gpu, force=force)
     warnings = check_members(spec, to_start, options, slurm=slurm)

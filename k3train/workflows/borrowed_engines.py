@@ -61,6 +61,7 @@ def _urls_of_live_run(config: Config) -> set[str]:
     source = pretrained_if_readable(config)
     if not (source and source.checkpoint):
         return set()
-    theirs = from_dict(source.checkpoint.state()["config"])
-    attempt = latest_attempt(RunDir(theirs.run.dir))
-    return set(theirs.rl.engine.urls) if attempt and attempt.is_live() else set()
+    run = RunDir(from_dict(source.checkpoint.state()["config"]).run.dir)
+    attempt = latest_attempt(run)
+    # It may have been given other engines since the checkpoint.
+    return set(run.config().rl.engine.urls) if attempt and attempt.is_live() else set()

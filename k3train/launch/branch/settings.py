@@ -17,6 +17,7 @@ from k3train.config.loader import with_overrides
 from k3train.config.serialize import as_dict, as_written, describe, differences
 from k3train.config.yaml_reader import parse_override
 from k3train.errors import InputError, some
+from k3train.launch.activity import quick_activity
 from k3train.launch.branch.point import BranchPoint
 
 # These change no step's result, and the parent's newest are the likeliest to work today.
@@ -74,6 +75,12 @@ def _parents_remote(point: BranchPoint) -> str | None:
     return point.run.config().checkpoint.remote if point.run else str(point.root)
 
 
+def _parents_engines(point: BranchPoint, config: Config) -> list[str]:
+    """Returns the branch's servers that its parent names too. Each run would replace the other's weights on them."""
+    theirs = point.run.config().rl.engine.urls if point.run and config.rl.tasks else ()
+    return [url for url in config.rl.engine.urls if url in theirs]
+
+
 def _check(point: BranchPoint, config: Config) -> None:
     for key, path in {"run.dir": config.run.dir, "checkpoint.remote": config.checkpoint.remote}.items():
         for parents in filter(None, (str(point.root), _parents_remote(point))):
@@ -82,6 +89,11 @@ def _check(point: BranchPoint, config: Config) -> None:
                     f"{key}={path} is {parents} or lies in it, and that is the parent's. Name a folder outside it, "
                     "so that the branch outlives its parent."
                 )
+    if (shared := _parents_engines(point, config)) and point.run and quick_activity(point.run).is_active:
+        raise InputError(
+            f"the parent samples on {some(shared, 3)}, and the branch would replace its weights there. Name other "
+            "servers in rl.engine.urls, or stop the parent first."
+        )
     check_continues(config, point.state, is_branch=True)
     if config.train.steps <= point.step:
         raise InputError(
@@ -104,6 +116,8 @@ def warn_of_settings(point: BranchPoint, config: Config, warn: Callable[[str], N
     """Warns where the branch's config is probably not what the user expects of it."""
     if _parents_remote(point) and not config.was_typed("checkpoint.remote"):
         warn("the branch uploads nothing, since checkpoint.remote is the parent's. For uploads, give it one of its own")
+    if shared := _parents_engines(point, config):
+        warn(f"the branch takes the parent's engines, {some(shared, 3)}. Give the parent others before it resumes")
     if point.run:
         later = {
             key: change

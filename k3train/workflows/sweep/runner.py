@@ -50,6 +50,18 @@ def check_members(sweep: Sweep, members: Sequence[Member], options: SubmitOption
     ]
 
 
+def check_own_engines(members: Sequence[Member]) -> None:
+    """Refuses runs that would sample on one server at the same time, since each gives it its own weights."""
+    users: dict[str, str] = {}
+    for member in members:
+        for url in member.config.rl.engine.urls if member.config.rl.tasks and member.state != "finished" else ():
+            if users.setdefault(url, member.name) != member.name:
+                raise InputError(
+                    f"the runs {users[url]} and {member.name} would replace each other's weights on {url}. Let each "
+                    "job start its own servers with rl.engine.replicas, or train the runs in turn with --local."
+                )
+
+
 def _dropped_model_settings(sweep: Sweep, member: Member) -> list[str]:
     """Warns if a preset on an axis has replaced model settings of the config file, as any later preset does."""
     if "model.preset" not in sweep.varied_keys:
