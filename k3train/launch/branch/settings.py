@@ -95,10 +95,16 @@ def _check(point: BranchPoint, config: Config) -> None:
             "servers in rl.engine.urls, or stop the parent first."
         )
     check_continues(config, point.state, is_branch=True)
-    if config.train.steps <= point.step:
+    train = config.train
+    if train.steps <= point.step:
+        length = f"train.steps={train.steps}"
+        longer = f"train.steps=N with N above {point.step}"
+        if train.tokens:
+            length = f"train.tokens={train.tokens}, which end at step {train.steps},"
+            longer = "more train.tokens"
         raise InputError(
-            f"train.steps={config.train.steps} leaves a branch at step {point.step} nothing to do. Add train.steps=N "
-            f"with N above {point.step}, or choose an earlier --step."
+            f"{length} leaves a branch at step {point.step} nothing to do. Add {longer}, or optim.decay_steps=N for "
+            "an anneal, or choose an earlier --step."
         )
 
 
