@@ -23,6 +23,8 @@ from k3train.checkpoint.value_checksums import ValueChecksums
 from k3train.checkpoint.weights import open_weights, weights_of
 from k3train.config.lora_parameters import adapted_names, adapter_names, adapter_specs
 from k3train.errors import InputError
+from k3train.launch.branch.point import BranchPoint
+from k3train.launch.branch.settings import branch_config, warn_of_settings
 from k3train.launch.config_warnings import config_warnings_for
 from k3train.launch.validate import check_run
 from k3train.model.hf.load_save import filled_model
@@ -311,6 +313,19 @@ def test_an_evaluation_and_a_branch_are_told_where_the_base_has_moved(stopped, u
     assert k3_json("eval", run, moved, "--sequences", 2)["step"] == 2
     k3("branch", run, f"run.dir={tmp_path / 'branch'}", moved)
     assert not differing(saved_tensors(tmp_path / "branch"), saved_tensors(unbroken))
+
+
+@pytest.mark.slow
+def test_a_branch_follows_the_base_that_its_parent_has_found_and_warns_of_nothing(stopped, tmp_path):
+    run, own = stopped
+    resume(run, stop_after=3)
+    moved = str(own.rename(tmp_path / "moved"))
+    assert resume(run, f"model.pretrained={moved}") == 0
+    point = BranchPoint(str(run), 2, print)
+    _, config = branch_config(point, [f"run.dir={tmp_path / 'branch'}"])
+    warnings = []
+    warn_of_settings(point, config, warnings.append)
+    assert config.model.pretrained == moved and not warnings
 
 
 @pytest.mark.slow

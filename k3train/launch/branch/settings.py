@@ -125,10 +125,12 @@ def warn_of_settings(point: BranchPoint, config: Config, warn: Callable[[str], N
     if shared := _parents_engines(point, config):
         warn(f"the branch takes the parent's engines, {some(shared, 3)}. Give the parent others before it resumes")
     if point.run:
+        now = point.run.config()
+        not_taken = _differences(config, now)  # The branch follows a LoRA base that has moved.
         later = {
             key: change
-            for key, change in _differences(point.config, point.run.config()).items()
-            if not (key.startswith(("run.group", *_CURRENT_SECTIONS)) or config.was_typed(key))
+            for key, change in _differences(point.config, now).items()
+            if key in not_taken and not (key.startswith(("run.group", *_CURRENT_SECTIONS)) or config.was_typed(key))
         }
         if later:
             warn(f"the parent changed settings after step {point.step + 1}, and the branch does not: {describe(later)}")
