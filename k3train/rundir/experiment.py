@@ -77,6 +77,8 @@ _OPERATIONAL_KEYS = {
     "judge": {"url", "key_variable", "timeout_seconds", "retries", "concurrency"},
     "distill": {"keep_on_host"},
 }
+# The keys of rl.engine that change what is learnt. Its others say where and how the engines run.
+_DEFINING_ENGINE_KEYS = ("max_staleness", "replay_experts", "max_patches")
 # What a config with run.next_stage may change when it continues a finished run. Each is a prefix of keys.
 _NEXT_STAGE_KEYS = ("data.sources", "data.seq_len", "train.global_batch", "train.batch_ramp_", "stages", "optim.")
 # Returns a dataset's fingerprint from its path, or the path if it is not known.
@@ -85,7 +87,7 @@ Fingerprints = Callable[[str], str]
 
 def is_operational(key: str) -> bool:
     """Returns whether a dotted key may differ within one experiment."""
-    if key == "rl.engine.max_staleness":
+    if key.removeprefix("rl.engine.") in _DEFINING_ENGINE_KEYS:
         return False
     section, name, *_ = (*key.split("."), "")
     return section in _OPERATIONAL_SECTIONS or name in _OPERATIONAL_KEYS.get(section, ())
@@ -133,7 +135,7 @@ def _defining_settings(config: Config, step: int, common_phases: int, fingerprin
     values = {name: section for name, section in as_dict(config).items() if name not in _OPERATIONAL_SECTIONS}
     for name, keys in _OPERATIONAL_KEYS.items():
         values[name] = {key: value for key, value in values[name].items() if key not in keys}
-    values["rl"]["engine"] = {"max_staleness": config.rl.engine.max_staleness}
+    values["rl"]["engine"] = {key: getattr(config.rl.engine, key) for key in _DEFINING_ENGINE_KEYS}
     values["stages"] = _defining_phases(values["stages"], step, common_phases)
     for section in (values["data"], *values["stages"]):
         if section["sources"]:

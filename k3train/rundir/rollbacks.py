@@ -96,8 +96,6 @@ class RollbackHistory:
         """The number of the current course."""
         return len(self.rollbacks)
 
-    branch = course
-
     def skipped_batches(self, course: int | None = None) -> list[SkippedBatches]:
         """Returns the batches that the course numbered `course` skips, by default the current one."""
         made = self.rollbacks[:course]
@@ -106,8 +104,6 @@ class RollbackHistory:
     def course_of(self, step: int) -> int:
         """Returns the course that made, or will make, the run's `step`."""
         return max((number for number, rollback in enumerate(self.rollbacks, 1) if rollback.to < step), default=0)
-
-    branch_of = course_of
 
     def contains(self, record: Entry) -> bool:
         """Returns whether the step of a metrics record still belongs to the run: no later rollback has undone it."""

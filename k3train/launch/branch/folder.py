@@ -48,7 +48,7 @@ class BranchFolder:
             dir=str(point.root),
             name=point.config.run.name,
             step=point.step,
-            rollbacks=point.history.branch_of(point.step),
+            rollbacks=point.history.course_of(point.step),
             experiment=(point.run.config() if point.run else point.config).mlflow.experiment,
             changes=changes,
         )

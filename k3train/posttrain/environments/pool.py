@@ -84,11 +84,14 @@ class EnvironmentPool:
 
     The constructor waits until every worker is ready, after which `sizes` has each task's number of problems. One
     background thread manages the workers. Futures fail only with `EnvironmentFault`. The call types in `protocol`
-    explain the methods' arguments.
+    explain the methods' arguments. The workers do not inherit the environment variables in `hidden_variables`.
     """
 
-    def __init__(self, tasks: Sequence[RLTask], workers: int, timeout_seconds: float) -> None:
+    def __init__(
+        self, tasks: Sequence[RLTask], workers: int, timeout_seconds: float, hidden_variables: Sequence[str] = ()
+    ) -> None:
         self.sizes: list[int] = []
+        self._hidden_variables = hidden_variables
         self._wanted = workers
         self._timeout = timeout_seconds
         # A `ProblemCache` file for each task that reads problems. They are unnamed, so a crash leaves none behind.
@@ -295,7 +298,8 @@ class EnvironmentPool:
             missing = max(missing, min(count, len(self._queue), GROWTH * self._wanted - count))
         for _ in range(missing):
             try:
-                worker = _Worker(WorkerProcess([file.fileno() for file in self._cache_files.values()]), now)
+                descriptors = [file.fileno() for file in self._cache_files.values()]
+                worker = _Worker(WorkerProcess(descriptors, self._hidden_variables), now)
             except OSError as error:
                 self._handle_failed_start(f"no process for the environments could be started: {error}")
                 return

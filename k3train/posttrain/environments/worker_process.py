@@ -24,14 +24,18 @@ _SEND_SECONDS = 10.0
 
 
 class WorkerProcess:
-    """One worker process and the socket to it. It inherits the open files in `shared_descriptors`."""
+    """One worker process and the socket to it.
 
-    def __init__(self, shared_descriptors: Sequence[int]) -> None:
+    It inherits the open files in `shared_descriptors`, and the environment without `hidden_variables`.
+    """
+
+    def __init__(self, shared_descriptors: Sequence[int], hidden_variables: Sequence[str]) -> None:
         self.connection, workers_end = socket.socketpair()
         self.connection.settimeout(_SEND_SECONDS)
         self._unread = bytearray()
+        inherited = {name: value for name, value in os.environ.items() if name not in hidden_variables}
         # A fixed hash seed makes sets iterate in the same order in every worker.
-        variables = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONHASHSEED": "0"}
+        variables = {"OMP_NUM_THREADS": "1", **inherited, "PYTHONHASHSEED": "0"}
         # The worker inherits this mask, so no stop signal ends it before it has installed its handlers.
         previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:

@@ -46,6 +46,10 @@ def from_rank_zero(mesh: Mesh, value: Any) -> Any:
 def open_environments(config: Config, mesh: Mesh) -> tuple[EnvironmentPool | None, list[int]]:
     """Starts a holder's environments. Returns them, or None on another rank, and each task's number of problems."""
     settings = config.rl
-    pool = EnvironmentPool(settings.tasks, settings.workers, settings.call_timeout_seconds) if is_holder(mesh) else None
+    # An environment acts on what the model writes, and the engines' key would let it replace their weights.
+    hidden = [settings.engine.key_variable] if settings.engine.urls else []
+    pool = None
+    if is_holder(mesh):
+        pool = EnvironmentPool(settings.tasks, settings.workers, settings.call_timeout_seconds, hidden)
     sizes = pool.sizes if pool else []
     return pool, sizes if mesh.dp.size == mesh.world.size else from_rank_zero(mesh, sizes)
