@@ -101,6 +101,7 @@ def test_mlflow_has_one_run_with_all_that_its_page_needs(troubled, mlflow_server
     client, found, history = tracked(mlflow_server, "troubled")
     assert history("loss/train") == [(record["step"], record["loss"]) for record in k3train.Run(troubled.run).metrics()]
     groups = {"at_a_glance", "loss", "speed", "experts", "system", "checkpoints", "goodput", "optimizer", "data"}
+    groups |= {"budget", "val_loss", "val_bits_per_byte"}
     assert {key.partition("/")[0] for key in found.data.metrics} == groups and found.info.status == "FINISHED"
     assert [step for step, _ in history("goodput/share")] == list(range(10, 101, 10))
     assert found.data.metrics["goodput/lost_hang_seconds"] >= HANG_SECONDS

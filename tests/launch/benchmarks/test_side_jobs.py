@@ -38,7 +38,6 @@ def test_a_local_runs_scores_arrive_after_it_has_ended(text_data, task_folder, t
     run = RunDir(tmp_path / "run")
     assert "has no task pik" in refusal(*training(run, text_data, *scoring(task_folder), "benchmarks.tasks=pik"))
     k3(*training(run, text_data, *scoring(task_folder), "train.steps=6", "mlflow.enabled=true"))
-    assert "held for benchmarks" in k3("checkpoint", "list", run).stdout
     wait_for(lambda: len(events(run.path, "benchmarks_scored")) == 2, "the scores")
     assert not held_checkpoints(run) and k3_json("status", run)["state"] == "finished"
     k3("sync", run)
@@ -59,6 +58,7 @@ def test_on_slurm_a_requeue_starts_no_second_job_and_a_cancelled_one_is_tried_ag
     k3("save", run)
     first = k3_json("eval", run, "--side-job", env=OVER_THE_FABRIC)["step"]
     wait_for(lambda: events(run.path, "benchmarks_started"), "the sidecar to see the side job")
+    assert "held for benchmarks" in k3("checkpoint", "list", run).stdout
 
     training_job = k3_json("status", run)["job_id"]
     cluster("scontrol", "requeue", training_job)
